@@ -1,0 +1,151 @@
+//! `#[derive(Classify)]`.
+
+use proc_macro2::{Ident, Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Attribute, Data, DeriveInput, Error, Field, Fields, Member, Path, Result, Type, parse_quote};
+
+use crate::tokens::{blame, hidden, mentions, private};
+
+const VERDICTS: [&str; 4] = ["transient", "permanent", "fatal", "conflict"];
+
+/// What the `#[classify(..)]` attributes of a type or a variant say.
+#[derive(Default)]
+struct Marks {
+    verdict: Option<Ident>,
+    krate: Option<Path>,
+}
+
+/// A struct, or a variant of an enum.
+struct Case<'a> {
+    path: TokenStream,
+    verdict: Option<Ident>,
+    /// The error that decides in the absence of a mark.
+    wrapped: Option<(Member, &'a Type)>,
+}
+
+/// After an error the type is still `Classify`, so that its uses show no errors of their own.
+pub fn expand(input: &DeriveInput) -> TokenStream {
+    let parsed = Marks::parse(&input.attrs).and_then(|marks| Ok((cases(input, &marks)?, marks)));
+    match parsed {
+        Ok((cases, marks)) => implement(input, &marks, &cases),
+        Err(error) => error.into_compile_error().into_iter().chain(implement(input, &Marks::default(), &[])).collect(),
+    }
+}
+
+impl Marks {
+    fn parse(attributes: &[Attribute]) -> Result<Self> {
+        const EXPECTED: &str = "expected `#[classify(transient)]`, or `permanent`, `fatal` or `conflict` in its place";
+        let mut marks = Self::default();
+        for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("classify")) {
+            if !attribute.meta.require_list().is_ok_and(|list| !list.tokens.is_empty()) {
+                return Err(Error::new_spanned(attribute, EXPECTED));
+            }
+            attribute.parse_nested_meta(|meta| {
+                match meta.path.get_ident() {
+                    Some(word) if word == "crate" => marks.krate = Some(meta.value()?.parse()?),
+                    Some(word) if VERDICTS.iter().any(|verdict| word == verdict) => {
+                        if let Some(first) = marks.verdict.replace(word.clone()) {
+                            return Err(meta.error(format!("this is `{first}` already: keep one verdict")));
+                        }
+                    }
+                    _ => return Err(meta.error(EXPECTED)),
+                }
+                Ok(())
+            })?;
+        }
+        Ok(marks)
+    }
+}
+
+fn cases<'a>(input: &'a DeriveInput, marks: &Marks) -> Result<Vec<Case<'a>>> {
+    match &input.data {
+        Data::Struct(data) => Ok(vec![Case::new(quote!(Self), marks.verdict.clone(), &data.fields)?]),
+        Data::Enum(data) => {
+            let case = |variant: &'a syn::Variant| {
+                let name = &variant.ident;
+                Case::new(quote!(Self::#name), Marks::parse(&variant.attrs)?.verdict, &variant.fields)
+            };
+            data.variants.iter().map(case).collect()
+        }
+        Data::Union(data) => {
+            Err(Error::new(data.union_token.span, "`Classify` can be derived for an enum or a struct"))
+        }
+    }
+}
+
+impl<'a> Case<'a> {
+    fn new(path: TokenStream, verdict: Option<Ident>, fields: &'a Fields) -> Result<Self> {
+        let find = |field: &'a Field, name: &str| field.attrs.iter().find(|attribute| attribute.path().is_ident(name));
+        if let Some(misplaced) = fields.iter().find_map(|field| find(field, "classify")) {
+            return Err(Error::new_spanned(
+                misplaced,
+                "`#[classify]` goes on the variant or on the type, not on a field",
+            ));
+        }
+        let candidates = || fields.members().zip(fields);
+        let marked = candidates().find(|(_, field)| find(field, "source").or(find(field, "from")).is_some());
+        let named = || candidates().find(|(_, field)| field.ident.as_ref().is_some_and(|name| name == "source"));
+        let only = || candidates().next().filter(|_| fields.len() == 1);
+        let wrapped = marked.or_else(named).or_else(only).filter(|_| verdict.is_none());
+        Ok(Self { path, verdict, wrapped: wrapped.map(|(member, field)| (member, &field.ty)) })
+    }
+}
+
+fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStream {
+    let (name, path, error) = (&input.ident, private(marks.krate.as_ref(), Span::call_site()), hidden("error"));
+    let verdict = |mark: Option<&Ident>| {
+        let mark = Ident::new(&mark.map_or_else(|| VERDICTS[0].to_owned(), Ident::to_string), Span::call_site());
+        quote!(#path::Verdict::#mark())
+    };
+    let otherwise = verdict(marks.verdict.as_ref());
+    let arms = cases.iter().filter_map(|Case { path: case, verdict: mark, wrapped }| match (mark, wrapped) {
+        (Some(mark), _) => {
+            let verdict = verdict(Some(mark));
+            Some(quote!(#case { .. } => #verdict,))
+        }
+        (None, Some((member, ty))) => {
+            let judge = quote_spanned!(blame(ty.span())=> (&&&&&&#path::Probe::of(#error)).judge().verdict(#error));
+            Some(quote!(#case { #member: #error, .. } => #judge.unwrap_or(#otherwise),))
+        }
+        (None, None) => None,
+    });
+
+    // A generic error shows only its bounds, so without this one its verdict would be lost.
+    let mut bounded = input.generics.clone();
+    for (_, ty) in cases.iter().filter_map(|case| case.wrapped.as_ref()) {
+        let tokens = ty.to_token_stream();
+        let is_generic = input.generics.type_params().any(|parameter| mentions(&tokens, &parameter.ident));
+        if is_generic && !mentions(&tokens, name) {
+            bounded.make_where_clause().predicates.push(parse_quote!(#ty: #path::Classify));
+        }
+    }
+    let (parameters, arguments, declared) = input.generics.split_for_impl();
+    let bounds = &bounded.where_clause;
+
+    let registration = (input.generics.params.len() == input.generics.lifetimes().count()).then(|| {
+        let lifetimes = input.generics.lifetimes().map(|_| quote!('static));
+        quote!(#path::submit!(#path::Known(|#error| {
+            use #path::probes::*;
+            (&#path::Probe::<#name<#(#lifetimes),*>>(::core::marker::PhantomData)).find(#error)
+        }));)
+    });
+    quote! {
+        #[automatically_derived]
+        impl #parameters #path::Classify for #name #arguments #bounds {
+            #[allow(deprecated, unreachable_patterns)]
+            fn classify(&self) -> #path::Verdict {
+                use #path::probes::*;
+                match self {
+                    #(#arms)*
+                    _ => #otherwise,
+                }
+            }
+        }
+
+        #[automatically_derived]
+        impl #parameters #path::Derived for #name #arguments #declared {}
+
+        #registration
+    }
+}

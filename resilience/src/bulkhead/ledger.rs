@@ -1,0 +1,144 @@
+//! Who holds a bulkhead's slots, who has lent one to a nested call, and who waits.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::Waker;
+use std::time::Duration;
+
+use super::adaptive::{Adaptive, Measurement};
+use crate::options::BulkheadSettings;
+use crate::sync::{Queue, WaiterId, Wakers};
+
+/// Names an attempt that lends its slot to the calls nested in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct LenderId(NonZeroU64);
+
+impl LenderId {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        // Relaxed: only the uniqueness of the number matters.
+        Self(NonZeroU64::MIN.saturating_add(NEXT.fetch_add(1, Ordering::Relaxed)))
+    }
+}
+
+/// The right to run one attempt. It is released exactly once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Slot {
+    borrowed_from: Option<LenderId>,
+    /// Whether the bulkhead wants a [`Measurement`] of the attempt.
+    pub measured: bool,
+}
+
+impl Slot {
+    pub(super) const PLAIN: Self = Self { borrowed_from: None, measured: false };
+
+    fn borrowed(lender: LenderId) -> Self {
+        Self { borrowed_from: Some(lender), measured: false }
+    }
+}
+
+pub(super) struct Ledger {
+    pub settings: Arc<BulkheadSettings>,
+    /// The slots that are held or parked. It exceeds the limit only after the limit was lowered.
+    pub taken: u64,
+    /// Not empty only while no slot is free. Each waiter has its lender, if it is nested.
+    pub queue: Queue<Option<LenderId>, Slot>,
+    /// The slots that are lent out. A lender that ends before its borrower leaves its slot here.
+    loans: BTreeMap<LenderId, Option<Slot>>,
+    adaptive: Option<Box<Adaptive>>,
+}
+
+impl Ledger {
+    pub fn new(settings: Arc<BulkheadSettings>) -> Self {
+        let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
+        Self { settings, taken: 0, queue: Queue::new(), loans: BTreeMap::new(), adaptive }
+    }
+
+    pub fn limit(&self) -> u32 {
+        self.adaptive.as_ref().map_or(self.settings.concurrency, |adaptive| adaptive.limit())
+    }
+
+    pub fn has_free_slot(&self) -> bool {
+        self.taken < self.limit().into()
+    }
+
+    pub fn take(&mut self, lender: Option<LenderId>) -> Option<Slot> {
+        if let Some(lender) = lender
+            && let Entry::Vacant(loan) = self.loans.entry(lender)
+        {
+            loan.insert(None);
+            return Some(Slot::borrowed(lender));
+        }
+        self.has_free_slot().then(|| {
+            self.taken += 1;
+            Slot { borrowed_from: None, measured: self.adaptive.is_some() }
+        })
+    }
+
+    /// An adaptive limit needs to see every attempt, so its slots are never parked.
+    pub fn take_to_park(&mut self) -> bool {
+        self.adaptive.is_none() && self.take(None).is_some()
+    }
+
+    pub fn unpark(&mut self, slots: u64) {
+        self.taken -= slots;
+    }
+
+    /// Takes the waker, if there is one and the queue has room.
+    pub fn enqueue(&mut self, lender: Option<LenderId>, waker: &mut Option<Waker>) -> Option<(WaiterId, Duration)> {
+        let BulkheadSettings { queue, max_wait, .. } = *self.settings;
+        let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
+        let waker = waker.take_if(|_| self.queue.len() < room as usize && !max_wait.is_zero())?;
+        Some((self.queue.join(lender, waker), max_wait))
+    }
+
+    pub fn give_back(
+        &mut self,
+        mut slot: Slot,
+        lent_as: Option<LenderId>,
+        measurement: Option<Measurement>,
+        wakers: &mut Wakers,
+    ) {
+        if let (Some(adaptive), Some(measurement)) = (&mut self.adaptive, measurement) {
+            adaptive.observe(measurement, self.taken);
+        }
+        if let Some(loan) = lent_as.and_then(|lender| self.loans.get_mut(&lender)) {
+            *loan = Some(slot);
+            return self.serve(wakers);
+        }
+        // A borrowed slot goes to the next call nested in the same lender, or back up the chain of lenders.
+        while let Some(lender) = slot.borrowed_from {
+            if let Some(Some(orphan)) = self.loans.remove(&lender) {
+                slot = orphan;
+                continue;
+            }
+            let sibling = self.queue.iter().find(|(_, its_lender)| *its_lender == Some(lender));
+            if let Some((id, _)) = sibling {
+                self.loans.insert(lender, None);
+                self.queue.serve(id, slot, wakers);
+            }
+            return;
+        }
+        self.taken -= 1;
+        self.serve(wakers);
+    }
+
+    pub fn configure(&mut self, settings: Arc<BulkheadSettings>, wakers: &mut Wakers) {
+        let adaptive = self.adaptive.take().unwrap_or_else(|| Box::new(Adaptive::new(settings.concurrency)));
+        self.adaptive = settings.adaptive.then_some(adaptive);
+        self.adaptive.iter_mut().for_each(|adaptive| adaptive.set_ceiling(settings.concurrency));
+        self.settings = settings;
+        self.serve(wakers);
+    }
+
+    fn serve(&mut self, wakers: &mut Wakers) {
+        while let Some((id, _)) = self.queue.oldest()
+            && let Some(slot) = self.take(None)
+        {
+            self.queue.serve(id, slot, wakers);
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! A circuit's rules, as a state machine that is given the time and knows nothing of threads.
+
+use std::num::NonZeroU32;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::window::{Totals, Window, one};
+use crate::classify::Health;
+use crate::clock::{Time, nanos};
+use crate::event::{Cause, CircuitState};
+use crate::options::{CircuitSettings, Mode};
+use crate::random::Random;
+
+/// The share of calls that a ramp admits at its very start, so that it is not in effect still open.
+const RAMP_FLOOR: f64 = 0.05;
+
+enum Phase {
+    /// While ramping up, each call adds the current share to `ramp_credit`, and needs a credit of 1.
+    Closed {
+        ramp_credit: Option<f64>,
+    },
+    /// `luck` is this break's draw for its jitter.
+    Open {
+        luck: f64,
+    },
+    /// The probes that hold a slot, with their start, and the number that have succeeded.
+    HalfOpen {
+        running: Vec<(ProbeId, Time)>,
+        passed: u32,
+    },
+    ForcedOpen,
+    ForcedClosed,
+}
+
+pub(super) type ProbeId = NonZeroU32;
+
+/// How an admitted call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sample {
+    pub health: Health,
+    /// Makes the call count even if its health is unknown.
+    pub slow: bool,
+}
+
+pub(super) enum Admission {
+    Call,
+    Probe(ProbeId),
+    /// With the time until a call may be admitted, if that is known.
+    Refused(Option<Duration>),
+}
+
+pub(super) struct Machine {
+    pub settings: Arc<CircuitSettings>,
+    /// Grows with each change of state, so that the outcomes of calls from before it can be told apart.
+    pub epoch: u32,
+    pub since: Time,
+    pub cause: Cause,
+    /// An operator's [`CircuitState::ForcedOpen`] or [`CircuitState::ForcedClosed`], which outranks `mode`.
+    pub forced: Option<CircuitState>,
+    phase: Phase,
+    window: Window,
+    /// The failures since the last success, and when the first of them came.
+    streak: (u32, Time),
+    failed_probes: u32,
+    last_probe: ProbeId,
+}
+
+impl Machine {
+    pub fn new(settings: Arc<CircuitSettings>, forced: Option<CircuitState>, now: Time) -> Self {
+        let mut machine = Self {
+            window: Window::new(&settings, now),
+            settings,
+            epoch: 0,
+            since: now,
+            cause: Cause::Created,
+            forced,
+            phase: Phase::Closed { ramp_credit: None },
+            streak: (0, now),
+            failed_probes: 0,
+            last_probe: ProbeId::MIN,
+        };
+        machine.follow_force(now);
+        machine
+    }
+
+    pub fn state(&self) -> CircuitState {
+        match self.phase {
+            Phase::Closed { .. } => CircuitState::Closed,
+            Phase::Open { .. } => CircuitState::Open,
+            Phase::HalfOpen { .. } => CircuitState::HalfOpen,
+            Phase::ForcedOpen => CircuitState::ForcedOpen,
+            Phase::ForcedClosed => CircuitState::ForcedClosed,
+        }
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.window.totals()
+    }
+
+    /// Whether refusals are carried out, and not only observed.
+    pub fn enforces(&self) -> bool {
+        self.settings.mode != Mode::Observe || self.forced.is_some()
+    }
+
+    /// Whether every call is admitted, with nothing to keep track of.
+    pub fn admits_all(&self) -> bool {
+        matches!(self.phase, Phase::Closed { ramp_credit: None } | Phase::ForcedClosed)
+    }
+
+    /// The time during which every call is refused.
+    pub fn pause(&self) -> Option<Range<Time>> {
+        match self.phase {
+            Phase::Open { luck } => Some(self.since..self.since + self.break_length(luck)),
+            Phase::ForcedOpen => Some(Time(0)..Time::NEVER),
+            _ => None,
+        }
+    }
+
+    /// The time during which any number of successes can be added later, with the same result as one by one.
+    pub fn lease(&self) -> Option<Range<Time>> {
+        let totals = self.totals();
+        let harmless = totals.failures + totals.slow == 0 || (self.has_sample(totals) && self.excess(totals).is_none());
+        match self.phase {
+            Phase::Closed { .. } if harmless => Some(self.window.current()),
+            Phase::ForcedClosed => Some(self.window.current()),
+            _ => None,
+        }
+    }
+
+    /// Adds the successes of the last [`lease`](Self::lease), then brings everything up to `now`.
+    pub fn catch_up(&mut self, successes: u64, now: Time) {
+        if successes > 0 {
+            self.window.add(Totals { calls: successes, ..Totals::default() });
+            self.streak.0 = 0;
+        }
+        self.window.advance(now);
+        // If the clock has gone back, what began later begins now.
+        self.since = self.since.min(now);
+        self.streak.1 = self.streak.1.min(now);
+    }
+
+    pub fn admit(&mut self, now: Time) -> Admission {
+        if let Some(pause) = self.pause() {
+            if now < pause.end {
+                return Admission::Refused(time_left(&pause, now));
+            }
+            self.enter(Phase::HalfOpen { running: Vec::new(), passed: 0 }, Cause::BreakEnded, now);
+        }
+        match &mut self.phase {
+            Phase::HalfOpen { running, passed } => {
+                // A probe that hangs gives up its slot, though not its say.
+                running.retain_mut(|(_, started)| {
+                    *started = now.min(*started);
+                    now.since(*started) < self.settings.open_for
+                });
+                if *passed as usize + running.len() >= self.settings.probes as usize && !running.is_empty() {
+                    return Admission::Refused(None);
+                }
+                self.last_probe = self.last_probe.checked_add(1).unwrap_or(ProbeId::MIN);
+                running.push((self.last_probe, now));
+                Admission::Probe(self.last_probe)
+            }
+            Phase::Closed { ramp_credit } => {
+                let progress = self.settings.ramp_up.map_or(1.0, |ramp| now.since(self.since).div_duration_f64(ramp));
+                *ramp_credit = ramp_credit.filter(|_| progress < 1.0).map(|credit| credit + progress.max(RAMP_FLOOR));
+                match ramp_credit {
+                    Some(credit) if *credit < 1.0 => return Admission::Refused(None),
+                    Some(credit) => *credit -= 1.0,
+                    None => {}
+                }
+                Admission::Call
+            }
+            _ => Admission::Call,
+        }
+    }
+
+    /// Takes the outcome of a call that was admitted in this epoch.
+    pub fn record(&mut self, probe: Option<ProbeId>, sample: Sample, now: Time, random: &Random) {
+        let failed = sample.health == Health::Failure;
+        if let Phase::HalfOpen { running, passed } = &mut self.phase {
+            running.retain(|(id, _)| Some(*id) != probe);
+            *passed += u32::from(sample.health == Health::Success);
+            if failed || sample.slow {
+                self.failed_probes = self.failed_probes.saturating_add(1);
+                self.open(Cause::ProbeFailed, now, random);
+            } else if *passed >= self.settings.probes {
+                let ramp_credit = self.settings.ramp_up.map(|_| 1.0);
+                self.start_afresh(Phase::Closed { ramp_credit }, Cause::ProbesSucceeded, now);
+            }
+            return;
+        }
+        match sample.health {
+            Health::Unknown if !sample.slow => return,
+            Health::Unknown => {}
+            Health::Success => self.streak.0 = 0,
+            Health::Failure if self.streak.0 == 0 => self.streak = (1, now),
+            Health::Failure => self.streak.0 = self.streak.0.saturating_add(1),
+        }
+        self.window.add(one(failed, sample.slow));
+        if let (Phase::Closed { .. }, Some(cause)) = (&self.phase, self.reason_to_open(now)) {
+            self.open(cause, now, random);
+        }
+    }
+
+    /// Starts a break, unless the circuit is forced.
+    pub fn open(&mut self, cause: Cause, now: Time, random: &Random) {
+        if !matches!(self.phase, Phase::ForcedOpen | Phase::ForcedClosed) {
+            self.enter(Phase::Open { luck: random.unit() }, cause, now);
+        }
+    }
+
+    fn reason_to_open(&self, now: Time) -> Option<Cause> {
+        let (totals, (streak, streak_began)) = (self.totals(), self.streak);
+        // The streak is the newest of the window's failures.
+        let outage = totals.failures.min(streak.into()) >= self.min_calls()
+            && self.settings.outage_after.is_some_and(|after| now.since(streak_began) >= after);
+        let in_a_row = self.settings.consecutive_failures.is_some_and(|limit| streak >= limit);
+        let excess = self.excess(totals).filter(|_| self.has_sample(totals));
+        excess.or(in_a_row.then_some(Cause::ConsecutiveFailures)).or(outage.then_some(Cause::Outage))
+    }
+
+    fn excess(&self, totals: Totals) -> Option<Cause> {
+        let share = |part: u64| part as f64 / totals.calls as f64;
+        if share(totals.failures) >= self.settings.failure_ratio {
+            Some(Cause::FailureRatio)
+        } else if self.settings.failure_count.is_some_and(|limit| totals.failures >= limit.into()) {
+            Some(Cause::FailureCount)
+        } else if self.settings.slow_after.is_some() && share(totals.slow) >= self.settings.slow_ratio {
+            Some(Cause::SlowCalls)
+        } else {
+            None
+        }
+    }
+
+    fn min_calls(&self) -> u64 {
+        self.settings.min_calls.min(self.settings.window_calls.unwrap_or(u32::MAX)).into()
+    }
+
+    fn has_sample(&self, totals: Totals) -> bool {
+        totals.calls >= self.min_calls()
+    }
+
+    fn break_length(&self, luck: f64) -> Duration {
+        let (base, jitter) = (nanos(self.settings.open_for) as f64, self.settings.open_jitter);
+        let length = match self.settings.max_open_for.map(|cap| nanos(cap) as f64) {
+            None => base * (1.0 + jitter * luck),
+            // As with a backoff, the jitter stays under the cap.
+            Some(cap) => {
+                let doubled = base * f64::from(self.failed_probes).exp2();
+                (doubled.min(cap / (1.0 + jitter)) * (1.0 + jitter * luck)).max(base)
+            }
+        };
+        Duration::from_nanos(length as u64)
+    }
+
+    pub fn configure(&mut self, settings: Arc<CircuitSettings>, now: Time) {
+        if (settings.window, settings.window_calls) != (self.settings.window, self.settings.window_calls) {
+            self.window = self.window.reshaped(&settings, now);
+        }
+        self.settings = settings;
+        self.follow_force(now);
+    }
+
+    pub fn force(&mut self, state: CircuitState, now: Time) {
+        self.forced = Some(state);
+        self.follow_force(now);
+    }
+
+    pub fn reset(&mut self, now: Time) {
+        self.forced = None;
+        self.start_afresh(Phase::Closed { ramp_credit: None }, Cause::Reset, now);
+        self.follow_force(now);
+    }
+
+    /// Enters or leaves a forced state, as the operator and `mode` say.
+    fn follow_force(&mut self, now: Time) {
+        let wanted = self.forced.or(match self.settings.mode {
+            Mode::Open => Some(CircuitState::ForcedOpen),
+            Mode::Closed => Some(CircuitState::ForcedClosed),
+            Mode::Auto | Mode::Observe => None,
+        });
+        match (wanted, &self.phase) {
+            (Some(state), _) if state == self.state() => {}
+            (Some(CircuitState::ForcedOpen), _) => self.enter(Phase::ForcedOpen, Cause::Forced, now),
+            (Some(_), _) => self.start_afresh(Phase::ForcedClosed, Cause::Forced, now),
+            (None, Phase::ForcedOpen | Phase::ForcedClosed) => self.reset(now),
+            (None, _) => {}
+        }
+    }
+
+    /// Whether a key's circuit is more than a window past any break.
+    pub fn is_idle(&self, now: Time) -> bool {
+        let break_end = match (&self.phase, self.cause) {
+            (Phase::Open { luck }, _) => self.since + self.break_length(*luck),
+            (_, Cause::BreakEnded | Cause::ProbesSucceeded) => self.since,
+            _ => return true,
+        };
+        now >= break_end + self.settings.window
+    }
+
+    fn start_afresh(&mut self, phase: Phase, cause: Cause, now: Time) {
+        self.window = Window::new(&self.settings, now);
+        (self.streak.0, self.failed_probes) = (0, 0);
+        self.enter(phase, cause, now);
+    }
+
+    fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
+        (self.phase, self.cause, self.since) = (phase, cause, now);
+        self.epoch = self.epoch.wrapping_add(1);
+    }
+}
+
+/// The time left of a pause, unless it has no end.
+pub(super) fn time_left(pause: &Range<Time>, now: Time) -> Option<Duration> {
+    (pause.end != Time::NEVER).then(|| pause.end.since(now))
+}

@@ -1,0 +1,109 @@
+//! The verdict on one attempt.
+
+use std::time::Duration;
+
+/// What an attempt's outcome means.
+///
+/// | Verdict | Retried | For the circuit | Fallback runs |
+/// |---|---|---|---|
+/// | [`success`](Self::success) | no | success | no |
+/// | [`transient`](Self::transient) | yes | failure | yes |
+/// | [`permanent`](Self::permanent) | no | not counted | no |
+/// | [`fatal`](Self::fatal) | no | failure | yes |
+/// | [`conflict`](Self::conflict) | yes | not counted | yes |
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Verdict {
+    class: Class,
+    pub(crate) hint: Option<Duration>,
+    pub(crate) not_sent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    Success,
+    Transient,
+    Permanent,
+    Fatal,
+    Conflict,
+    Refused,
+}
+
+/// What an outcome says about the dependency.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Health {
+    Success,
+    Failure,
+    Unknown,
+}
+
+impl Verdict {
+    const fn new(class: Class) -> Self {
+        Self { class, hint: None, not_sent: false }
+    }
+
+    /// The dependency did its job.
+    #[inline]
+    pub const fn success() -> Self {
+        Self::new(Class::Success)
+    }
+
+    /// A failure that may pass: a reset connection, a 503, a timeout.
+    pub const fn transient() -> Self {
+        Self::new(Class::Transient)
+    }
+
+    /// The request's own fault, which would fail again: a 404, invalid input.
+    pub const fn permanent() -> Self {
+        Self::new(Class::Permanent)
+    }
+
+    /// The dependency's fault, but one that a retry would not mend: gRPC's `Internal`.
+    pub const fn fatal() -> Self {
+        Self::new(Class::Fatal)
+    }
+
+    /// Worth another try, though the dependency is well: a serialization failure in a database.
+    pub const fn conflict() -> Self {
+        Self::new(Class::Conflict)
+    }
+
+    /// A policy's own refusal: not retried and not counted, but it reaches the fallback.
+    pub(crate) const fn refused() -> Self {
+        Self::new(Class::Refused)
+    }
+
+    /// Adds the server's hint: the next attempt waits at least this long, and the policy's rate limit pauses.
+    pub const fn retry_after(mut self, hint: Duration) -> Self {
+        self.hint = Some(hint);
+        self
+    }
+
+    /// Says that the request never reached the dependency, so that it is retried even with `idempotent = false`.
+    pub const fn not_sent(mut self) -> Self {
+        self.not_sent = true;
+        self
+    }
+
+    #[inline]
+    pub(crate) fn is_success(self) -> bool {
+        self.class == Class::Success
+    }
+
+    pub(crate) fn is_retryable(self) -> bool {
+        matches!(self.class, Class::Transient | Class::Conflict)
+    }
+
+    pub(crate) fn falls_back(self) -> bool {
+        !matches!(self.class, Class::Success | Class::Permanent)
+    }
+
+    #[inline]
+    pub(crate) fn health(self) -> Health {
+        match self.class {
+            Class::Success => Health::Success,
+            Class::Transient | Class::Fatal => Health::Failure,
+            Class::Permanent | Class::Conflict | Class::Refused => Health::Unknown,
+        }
+    }
+}

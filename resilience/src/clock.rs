@@ -1,0 +1,153 @@
+//! Monotonic time that follows tokio's paused clock, and is cheap to read where it cannot be paused.
+
+use std::cell::Cell;
+use std::ops::Add;
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::time::Instant;
+
+/// A moment, in nanoseconds. Arithmetic on it saturates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(pub(crate) u64);
+
+impl Time {
+    pub(crate) const NEVER: Self = Self(u64::MAX);
+
+    /// Leaves room below for a paused clock that lags behind the real one.
+    const BASE: u64 = 1 << 60;
+
+    /// The time since `earlier`, or zero.
+    #[inline]
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// This much later, or never.
+    #[inline]
+    pub(crate) fn after(self, span: Option<Duration>) -> Self {
+        span.map_or(Self::NEVER, |span| self + span)
+    }
+
+    pub(crate) fn instant(self) -> Instant {
+        let (time, instant) = *EPOCH;
+        if self >= time { instant + self.since(time) } else { instant - time.since(self) }
+    }
+
+    fn of(instant: Instant) -> Self {
+        let (time, epoch) = *EPOCH;
+        match instant.checked_duration_since(epoch) {
+            Some(since) => time + since,
+            None => Self(time.0.saturating_sub(nanos(epoch - instant))),
+        }
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(span)))
+    }
+}
+
+/// A duration in nanoseconds, cut to about 36 years so that sums of a few cannot overflow.
+#[inline]
+pub(crate) fn nanos(span: Duration) -> u64 {
+    span.as_nanos().min(1 << 60) as u64
+}
+
+/// One moment on both scales. The `Instant` is read last, so that no timer set through it is early.
+static EPOCH: Lazy<(Time, Instant)> = Lazy::new(|| (system::epoch(), std::time::Instant::now().into()));
+
+/// The time.
+#[inline]
+pub(crate) fn now() -> Time {
+    if may_be_paused() { Time::of(Instant::now()) } else { system::now() }
+}
+
+/// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.
+#[inline]
+pub(crate) fn soon() -> Time {
+    if may_be_paused() { Time::of(Instant::now()) } else { system::soon() }
+}
+
+/// Only a current-thread runtime can be paused, and only if some crate in the build asks for tokio's `test-util`.
+#[inline]
+fn may_be_paused() -> bool {
+    thread_local! {
+        /// The last answer on this thread, with the worker index at the time. Asking for the runtime's handle writes a
+        /// shared reference count; the index is free, and changes when a thread turns to a runtime of the other kind.
+        static LAST: Cell<Option<(Option<usize>, bool)>> = const { Cell::new(None) };
+    }
+    if !has_test_util() {
+        return false;
+    }
+    let worker = runtime::worker_index();
+    match LAST.get() {
+        Some((last, answer)) if last == worker => answer,
+        _ => {
+            let answer = Handle::try_current().is_ok_and(|rt| rt.runtime_flavor() == RuntimeFlavor::CurrentThread);
+            LAST.set(Some((worker, answer)));
+            answer
+        }
+    }
+}
+
+/// Decided at compile time: `Builder::start_paused` exists only with `test-util`, and then hides our method.
+#[inline(always)]
+fn has_test_util() -> bool {
+    #[allow(dead_code, reason = "unused where tokio has the method")]
+    trait Absent {
+        fn start_paused(&mut self, _: bool) {}
+    }
+    impl Absent for runtime::Builder {}
+
+    fn returns_something<R>(_: impl Fn(&'static mut runtime::Builder) -> R) -> bool {
+        size_of::<R>() > 0
+    }
+    returns_something(|builder| builder.start_paused(false))
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use rustix::time::{ClockId, clock_gettime};
+
+    use super::Time;
+
+    pub(super) use self::now as epoch;
+
+    #[inline]
+    fn read(clock: ClockId) -> u64 {
+        let time = clock_gettime(clock);
+        Time::BASE + time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
+
+    #[inline]
+    pub(crate) fn now() -> Time {
+        Time(read(ClockId::Monotonic))
+    }
+
+    /// The coarse clock lags by up to a kernel tick, and the longest tick is 10 ms.
+    #[inline]
+    pub(super) fn soon() -> Time {
+        Time(read(ClockId::MonotonicCoarse) + 20_000_000)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use super::Time;
+
+    pub(super) use self::now as soon;
+
+    pub(super) fn epoch() -> Time {
+        Time(Time::BASE)
+    }
+
+    pub(crate) fn now() -> Time {
+        Time::of(std::time::Instant::now().into())
+    }
+}

@@ -1,0 +1,232 @@
+//! The way in: backoff, circuit, rate limit, bulkhead.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+
+use super::call::{Call, Phase, Refusal, Repeat, address};
+use super::context;
+use crate::bulkhead::Acquired;
+use crate::circuit::Ticket;
+use crate::clock::{self, Time};
+use crate::rate_limit::{Progress, Tokens};
+use crate::rejection::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited, UnknownPolicy};
+use crate::timer::Timer;
+
+impl Call {
+    /// Ready once the body may run. Whatever a refused attempt has taken is released when it is settled.
+    #[inline(always)]
+    pub(super) fn poll_admission(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        if self.phase == Phase::New { self.poll_first(timer, cx) } else { self.poll_waiting(timer, cx) }
+    }
+
+    /// A call's first poll, which normally goes straight through.
+    #[inline]
+    fn poll_first(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        self.phase = Phase::Tokens;
+        let now = if self.plan().has_extras { Some(self.begin()?) } else { None };
+        self.take_permits(Some(cx.waker()))?;
+        if self.permits.waiter.is_none() {
+            self.start(now);
+        }
+        if self.phase == Phase::Running { Poll::Ready(Ok(())) } else { self.poll_waiting(timer, cx) }
+    }
+
+    fn begin(&mut self) -> Result<Time, Refusal> {
+        if self.plan().undefined.is_some() {
+            return Err(UnknownPolicy.into());
+        }
+        let now = clock::now();
+        self.deadline = now.after(self.plan().policy.deadline);
+        Ok(now)
+    }
+
+    #[inline(never)]
+    fn poll_waiting(&mut self, mut timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        while self.phase < Phase::Delayed {
+            match self.phase {
+                Phase::Tokens => ready!(self.poll_tokens(timer.as_mut(), cx))?,
+                Phase::Slot => ready!(self.poll_slot(timer.as_mut(), cx))?,
+                _ => ready!(self.poll_backoff(timer.as_mut(), cx)),
+            }
+            // Time has passed: the deadline may have too, and the circuit may have opened.
+            let now = clock::now();
+            if now >= self.deadline {
+                return Poll::Ready(Err(RejectionKind::DeadlineExceeded.into()));
+            }
+            self.take_permits(Some(cx.waker()))?;
+            if self.permits.waiter.is_none() {
+                self.start(Some(now));
+            }
+        }
+        match self.phase {
+            Phase::Delayed => self.poll_faults(timer, cx),
+            Phase::Running => Poll::Ready(Ok(())),
+            // Polled after its end. Whatever that is meant to do, it must not run the body again.
+            _ => Poll::Pending,
+        }
+    }
+
+    /// Takes, in order, each permit that the attempt lacks. Given a waker, it may stop in a queue.
+    #[inline(always)]
+    pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
+        if let Some(circuit) = self.circuit() {
+            match circuit.admit_if_clear() {
+                Some(ticket) if self.permits.ticket.is_none() && !context::is_nested() => {
+                    self.permits.ticket = Some(ticket);
+                }
+                _ => self.enter_circuit()?,
+            }
+        }
+        if self.plan().states.rate_limit.is_some() && !self.permits.has_tokens {
+            self.take_tokens(waker)?;
+            if !self.permits.has_tokens {
+                return Ok(());
+            }
+        }
+        if let Some(bulkhead) = self.bulkhead()
+            && self.permits.slot.is_none()
+        {
+            match if context::is_nested() { None } else { bulkhead.take_parked(self.lane.stripe) } {
+                Some(slot) => self.permits.slot = Some(slot),
+                None => self.take_slot(waker)?,
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn enter_circuit(&mut self) -> Result<(), Refusal> {
+        let Some(circuit) = self.circuit() else { return Ok(()) };
+        if self.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
+            return Ok(());
+        }
+        // The enclosing attempt's ticket covers this call, though not its retries once the circuit is open.
+        if context::holds_circuit(address(circuit)) && (self.earlier_attempts == 0 || !circuit.is_open()) {
+            return Ok(());
+        }
+        let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(clock::now()), Ok);
+        self.permits.ticket = ticket.ok();
+        ticket.map(drop).map_err(|retry_after| Refusal { kind: CircuitOpen, retry_after })
+    }
+
+    #[inline(never)]
+    fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
+        let Some(limit) = self.rate_limit() else { return Ok(()) };
+        match limit.take(self.cost, || self.deadline.min(context::cutoff()), waker) {
+            Tokens::Taken => self.permits.has_tokens = true,
+            Tokens::Queued(id, max_wait) => {
+                (self.phase, self.permits.waiter) = (Phase::Tokens, Some(id));
+                self.cutoff = self.deadline.min(clock::now() + max_wait);
+            }
+            Tokens::Refused(retry_after) => return Err(Refusal { kind: RateLimited, retry_after }),
+            Tokens::Undefined => return Err(UnknownPolicy.into()),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
+        let Some(bulkhead) = self.bulkhead() else { return Ok(()) };
+        match bulkhead.acquire(context::lender(address(bulkhead)), waker) {
+            Acquired::Slot(slot) => self.permits.slot = Some(slot),
+            Acquired::Queued(id, max_wait) => {
+                (self.phase, self.permits.waiter) = (Phase::Slot, Some(id));
+                self.cutoff = self.deadline.min(clock::now() + max_wait);
+            }
+            Acquired::Full => return Err(BulkheadFull.into()),
+        }
+        Ok(())
+    }
+
+    fn poll_backoff(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<()> {
+        let first_poll = std::mem::replace(&mut self.phase, Phase::Backoff) == Phase::Failed;
+        if clock::now() < self.wake_at {
+            ready!(timer.poll_until(self.wake_at, cx));
+        }
+        if first_poll {
+            // Even a wait of zero lets other tasks run.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    }
+
+    fn poll_tokens(&mut self, mut timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        let (Some(limit), Some(id)) = (self.rate_limit(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
+        let taken = loop {
+            match limit.collect(id, cx.waker()) {
+                Progress::Taken => break Ok(()),
+                Progress::Refused => break Err(RateLimited.into()),
+                Progress::Waiting(due) => {
+                    ready!(timer.as_mut().poll_until(due.min(self.cutoff), cx));
+                    if due >= self.cutoff {
+                        let left = limit.leave(id, self.cost);
+                        break left.map_err(|retry_after| self.gave_up(Refusal { kind: RateLimited, retry_after }));
+                    }
+                }
+            }
+        };
+        (self.permits.waiter, self.permits.has_tokens) = (None, taken.is_ok());
+        Poll::Ready(taken)
+    }
+
+    fn poll_slot(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        let (Some(bulkhead), Some(id)) = (self.bulkhead(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
+        let mut slot = bulkhead.collect(id, cx.waker());
+        if slot.is_none() {
+            ready!(timer.poll_until(self.cutoff, cx));
+            slot = bulkhead.leave(id);
+        }
+        (self.permits.waiter, self.permits.slot) = (None, slot);
+        Poll::Ready(slot.map(drop).ok_or_else(|| self.gave_up(BulkheadFull.into())))
+    }
+
+    /// Why a wait in a queue ran out.
+    fn gave_up(&self, at_max_wait: Refusal) -> Refusal {
+        if self.cutoff == self.deadline { RejectionKind::DeadlineExceeded.into() } else { at_max_wait }
+    }
+
+    /// Starts the attempt's clock, if anything reads it. `now` is the time, if it is known.
+    #[inline(always)]
+    pub(super) fn start(&mut self, now: Option<Time>) {
+        self.phase = Phase::Running;
+        let watched =
+            self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot.is_some_and(|s| s.measured);
+        if now.is_some() || watched || self.streams {
+            self.start_clock(now.unwrap_or_else(clock::now));
+        }
+    }
+
+    fn start_clock(&mut self, now: Time) {
+        let plan = &self.lane.plan;
+        let first_item = now.after(plan.stream.first_item.filter(|_| self.streams));
+        self.started = now;
+        self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);
+        self.wake_at = Time::NEVER;
+        match &plan.faults {
+            Some(faults) => {
+                self.phase = Phase::Delayed;
+                self.wake_at = now + faults.delay(&plan.account.hub.random).unwrap_or_default();
+            }
+            None => self.schedule_hedge(now),
+        }
+    }
+
+    /// Sets when the next hedge is due, if the call may have one.
+    pub(super) fn schedule_hedge(&mut self, now: Time) {
+        let after = self.plan().hedge.as_ref().and_then(|hedge| hedge.after);
+        self.wake_at = now.after(after.filter(|_| !self.is_hedge && self.repeat == Repeat::Always));
+    }
+
+    #[cold]
+    fn poll_faults(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+        if clock::now() < self.wake_at {
+            return self.poll_cutoff(timer, cx).map(Err);
+        }
+        self.phase = Phase::Running;
+        self.schedule_hedge(self.started);
+        let plan = self.plan();
+        let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.hub.random));
+        Poll::Ready(if fails { Err(RejectionKind::Injected.into()) } else { Ok(()) })
+    }
+}

@@ -1,0 +1,136 @@
+//! The loop of attempts, for callers that have a closure where the attribute has an inline body.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::call::{Call, Phase, Refusal};
+use super::hedge::Hedges;
+use super::settle::Ended;
+use crate::classify::Verdict;
+use crate::rejection::Rejection;
+use crate::timer::Timer;
+
+pin_project! {
+    /// A call with the future of its current attempt. The body comes first, to be dropped before the permits are.
+    pub(super) struct Runner<Fut> {
+        #[pin]
+        pub body: Option<Fut>,
+        #[pin]
+        pub timer: Timer,
+        pub call: Call,
+    }
+}
+
+impl<Fut> Runner<Fut> {
+    #[inline(always)]
+    pub fn new(call: Call, body: Option<Fut>) -> Self {
+        Self { body, timer: Timer::default(), call }
+    }
+
+    #[inline(always)]
+    pub fn call(self: Pin<&mut Self>) -> &mut Call {
+        self.project().call
+    }
+
+    /// Drops the body, and returns the call.
+    pub fn stop(self: Pin<&mut Self>) -> &mut Call {
+        let mut this = self.project();
+        this.body.set(None);
+        this.call
+    }
+
+    /// Ready once the next hedge is due.
+    pub fn poll_hedge_due(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.project();
+        match this.call.phase {
+            Phase::Idle => this.timer.poll_until(this.call.wake_at, cx),
+            // The running attempt has armed the timer for both.
+            Phase::Running if crate::clock::now() >= this.call.wake_at => Poll::Ready(()),
+            _ => Poll::Pending,
+        }
+    }
+}
+
+impl<Fut: Future> Runner<Fut> {
+    /// Polls one attempt, whose body is made only once it is admitted.
+    #[inline(always)]
+    pub fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        make: &mut impl FnMut() -> Fut,
+    ) -> Poll<Result<Fut::Output, Refusal>> {
+        let mut this = self.project();
+        let outcome = ready!(this.call.poll_attempt(this.timer, cx, |cx| {
+            if this.body.is_none() {
+                this.body.set(Some(make()));
+            }
+            this.body.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
+        }));
+        this.body.set(None);
+        Poll::Ready(outcome)
+    }
+}
+
+pin_project! {
+    /// All the attempts of one call.
+    pub(crate) struct Attempts<Fut> {
+        hedges: Hedges<Fut>,
+        #[pin]
+        first: Runner<Fut>,
+    }
+}
+
+impl<Fut> Attempts<Fut> {
+    /// `body` is the first attempt's future, if that exists already.
+    #[inline(always)]
+    pub fn new(call: Call, body: Option<Fut>) -> Self {
+        Self { hedges: Hedges::default(), first: Runner::new(call, body) }
+    }
+
+    #[inline(always)]
+    pub fn call_mut(&mut self) -> &mut Call {
+        &mut self.first.call
+    }
+
+    pub fn call(self: Pin<&mut Self>) -> &mut Call {
+        self.project().first.call()
+    }
+}
+
+impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
+    #[inline(always)]
+    pub fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        mut make: impl FnMut() -> Fut,
+        mut classify: impl FnMut(&Result<T, E>) -> Verdict,
+        mut reject: impl FnMut(Rejection) -> E,
+    ) -> Poll<Ended<T, E>> {
+        let mut this = self.project();
+        if this.first.call.plan().hedge.is_some() {
+            return this.hedges.poll(this.first, cx, make, classify, reject);
+        }
+        loop {
+            let outcome = ready!(this.first.as_mut().poll(cx, &mut make));
+            if let Some(ended) = this.first.as_mut().call().settle(outcome, &mut classify, &mut reject) {
+                return Poll::Ready(ended);
+            }
+        }
+    }
+}
+
+impl Call {
+    /// Runs every attempt that the policy asks for. The attribute expands to this where attempts may overlap.
+    pub async fn run<T, E, Fut: Future<Output = Result<T, E>>>(
+        self,
+        mut make: impl FnMut() -> Fut,
+        mut classify: impl FnMut(&Result<T, E>) -> Verdict,
+        mut reject: impl FnMut(Rejection) -> E,
+    ) -> Ended<T, E> {
+        let mut attempts = pin!(Attempts::new(self, None));
+        poll_fn(|cx| attempts.as_mut().poll(cx, &mut make, &mut classify, &mut reject)).await
+    }
+}

@@ -1,0 +1,117 @@
+//! A call whose result arrives in parts, such as a stream. It keeps its permits, and its verdict, until the last.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::call::{Call, Phase};
+use super::settle::Judgement;
+use crate::classify::Verdict;
+use crate::clock::{self, Time};
+use crate::rejection::Rejection;
+use crate::timer::Timer;
+
+impl Call {
+    /// Keeps the call going after a success, for [`Held::take`]. If it `streams`, `first_item` limits each attempt.
+    pub(crate) fn set_hold(&mut self, streams: bool) {
+        (self.holds, self.streams) = (true, streams);
+    }
+
+    /// Whether this outcome is to be held.
+    pub(super) fn hold(&mut self, judgement: Judgement) -> bool {
+        let held = self.holds && judgement.verdict.is_success() && !judgement.is_error;
+        if held {
+            (self.responded, self.cutoff, self.wake_at) = (clock::now(), self.deadline, Time::NEVER);
+        }
+        held
+    }
+
+    /// A call like this one that holds nothing yet.
+    pub(super) fn sibling(&self) -> Self {
+        let mut sibling = Self::on(self.lane.clone());
+        sibling.members = self.members.clone();
+        (sibling.cost, sibling.deadline, sibling.streams) = (self.cost, self.deadline, self.streams);
+        sibling.eventful = self.eventful;
+        sibling
+    }
+
+    /// Moves a sibling's running attempt here, and leaves it finished.
+    pub(super) fn take_over(&mut self, from: &mut Self) {
+        self.permits = std::mem::take(&mut from.permits);
+        self.phase = std::mem::replace(&mut from.phase, Phase::Finished);
+        (self.started, self.responded, self.cutoff) = (from.started, from.responded, from.cutoff);
+        self.earlier_attempts = from.earlier_attempts;
+    }
+}
+
+/// Giving up on the rest of a good result is no fault of the dependency, and must not leave it without a verdict: a
+/// reader that stops at the last item it needs would otherwise never close a circuit.
+struct SucceedsOnDrop(Call);
+
+impl Drop for SucceedsOnDrop {
+    fn drop(&mut self) {
+        if self.0.phase == Phase::Running {
+            self.0.conclude(Judgement::SUCCESS);
+        }
+    }
+}
+
+pin_project! {
+    /// Declare it after what it guards, so that the permits are freed last.
+    pub(crate) struct Held {
+        call: SucceedsOnDrop,
+        waiting: bool,
+        #[pin]
+        timer: Timer,
+    }
+}
+
+impl Held {
+    /// The rest of a call that has ended in a success that it holds.
+    pub fn take(ended: &mut Call) -> Option<Self> {
+        (ended.phase == Phase::Running).then(|| {
+            let mut call = ended.sibling();
+            call.take_over(ended);
+            Self { call: SucceedsOnDrop(call), waiting: false, timer: Timer::default() }
+        })
+    }
+
+    /// Polls for the next part, within the deadline and the `idle` timeout. Time that the reader takes is not idleness.
+    /// After an `Err`, drop what was polled and call [`cut`](Self::cut).
+    pub fn poll<T>(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        next: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Result<T, Cut>> {
+        let this = self.project();
+        let call = &mut this.call.0;
+        // A source that is always ready would never meet the timer.
+        if call.deadline != Time::NEVER && clock::now() >= call.deadline {
+            return Poll::Ready(Err(Cut(crate::RejectionKind::DeadlineExceeded.into())));
+        }
+        if let Poll::Ready(part) = call.poll_body(cx, next) {
+            (*this.waiting, call.cutoff) = (false, call.deadline);
+            return Poll::Ready(Ok(part));
+        }
+        if !std::mem::replace(this.waiting, true) {
+            call.cutoff = call.deadline.min(clock::now().after(call.plan().stream.idle));
+        }
+        Poll::Ready(Err(Cut(ready!(call.poll_cutoff(this.timer, cx)))))
+    }
+
+    /// Ends the call with the verdict on its last part.
+    pub fn finish(self: Pin<&mut Self>, verdict: Verdict) {
+        self.project().call.0.conclude(Judgement { verdict, refusal: None, is_error: false });
+    }
+
+    /// Ends the call because its time ran out.
+    pub fn cut(self: Pin<&mut Self>, Cut(refusal): Cut) -> Rejection {
+        let call = &mut self.project().call.0;
+        call.conclude(call.judge_refusal(refusal));
+        call.rejection(refusal)
+    }
+}
+
+/// A held call's time has run out.
+pub(crate) struct Cut(super::call::Refusal);

@@ -1,0 +1,108 @@
+//! Everything that a call needs to know, fixed when it begins.
+
+use std::sync::Arc;
+
+use super::chaos::Faults;
+use super::tally::Tally;
+use crate::bulkhead::Slots;
+use crate::circuit::Breaker;
+use crate::clock;
+use crate::family::{Family, State};
+use crate::hub::Hub;
+use crate::options::{
+    ChaosSettings, Group, HedgeSettings, HttpSettings, Options, PolicySettings, RetrySettings, StreamSettings,
+};
+use crate::rate_limit::Limiter;
+use crate::retry::{Allowance, Budget};
+
+/// What a policy keeps while its options change.
+pub(crate) struct Account {
+    pub name: Arc<str>,
+    pub tally: Tally,
+    pub budget: Budget,
+    pub hub: Arc<Hub>,
+}
+
+impl Account {
+    pub fn new(name: &str, hub: &Arc<Hub>) -> Self {
+        Self { name: name.into(), tally: Tally::new(), budget: Budget::default(), hub: hub.clone() }
+    }
+}
+
+/// A state that a policy uses.
+pub(crate) struct Binding<S: State> {
+    pub family: Arc<Family<S>>,
+    /// Whether the policy gives it a name, which decides whether keys split it.
+    pub named: bool,
+    /// The family's name, for rejections.
+    pub name: Arc<str>,
+}
+
+impl<S: State> Binding<S> {
+    pub fn new(family: Arc<Family<S>>, named: bool) -> Self {
+        Self { name: Arc::from(&*family.name), family, named }
+    }
+}
+
+/// Each clone has a name of its own, so that threads whose calls are refused share no reference count.
+impl<S: State> Clone for Binding<S> {
+    fn clone(&self) -> Self {
+        Self::new(self.family.clone(), self.named)
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Bindings {
+    pub circuit: Option<Binding<Breaker>>,
+    pub rate_limit: Option<Binding<Limiter>>,
+    pub bulkhead: Option<Binding<Slots>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub account: Arc<Account>,
+    pub states: Bindings,
+    pub policy: PolicySettings,
+    pub retry: Option<RetrySettings>,
+    pub hedge: Option<HedgeSettings>,
+    pub allowance: Option<Allowance>,
+    pub stream: StreamSettings,
+    #[expect(dead_code, reason = "for the HTTP adapters")]
+    pub http: HttpSettings,
+    pub faults: Option<Arc<Faults>>,
+    /// The name that nothing defines, if the policy is or extends one.
+    pub undefined: Option<Arc<str>>,
+    /// Whether a call has anything to do as it begins, or an attempt as it starts, beyond taking its permits.
+    pub has_extras: bool,
+}
+
+impl Plan {
+    /// `options` have their defaults filled in.
+    pub fn new(account: Arc<Account>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
+        let policy = PolicySettings::read(options);
+        let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
+        let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
+        let budget = retry.as_ref().map(|retry| (retry.budget, retry.max));
+        let budget = budget.or(hedge.as_ref().map(|hedge| (hedge.budget, hedge.max)));
+        let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
+        let timed = policy.timeout.or(policy.deadline).is_some();
+        Self {
+            account,
+            states,
+            allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
+            stream: StreamSettings::read(options),
+            http: HttpSettings::read(options),
+            has_extras: timed || hedge.is_some() || faults.is_some() || undefined.is_some(),
+            undefined: undefined.map(Arc::from),
+            policy,
+            retry,
+            hedge,
+            faults,
+        }
+    }
+
+    /// The balance of the budget, if there is one.
+    pub fn balance(&self) -> Option<f64> {
+        Some(self.account.budget.balance(self.allowance?, self.account.tally.calls(), clock::now()))
+    }
+}

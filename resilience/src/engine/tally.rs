@@ -1,0 +1,121 @@
+//! A policy's counters. Each thread adds to its own stripe, and readers sum them.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::rejection::RejectionKind;
+use crate::sync::{Stripe, Striped};
+
+/// Why a failure that could be retried was not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The call had used all of `max`.
+    Exhausted,
+    /// The policy's retry budget was spent.
+    Budget,
+    /// The circuit was open.
+    CircuitOpen,
+    /// The backoff could not have ended before the deadline.
+    Deadline,
+    /// The server's hint was beyond `max_delay`.
+    Hint,
+    /// The request was not safe to send twice.
+    NotRepeatable,
+}
+
+impl StopReason {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Exhausted, Self::Budget, Self::CircuitOpen, Self::Deadline, Self::Hint, Self::NotRepeatable];
+
+    /// The reason as metrics spell it, such as `circuit_open`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Exhausted => "exhausted",
+            Self::Budget => "budget",
+            Self::CircuitOpen => "circuit_open",
+            Self::Deadline => "deadline",
+            Self::Hint => "hint",
+            Self::NotRepeatable => "not_repeatable",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Counter {
+    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt` and `Eventful` in one write.
+    Smooth,
+    /// Any other call, counted as soon as it is known to be one.
+    Eventful,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Attempt,
+    Timeout,
+    Retry,
+    Hedge,
+    Fallback,
+    Rejected(RejectionKind),
+    Stopped(StopReason),
+}
+
+const REJECTED: usize = 10;
+const STOPPED: usize = REJECTED + RejectionKind::ALL.len();
+const COUNTERS: usize = STOPPED + StopReason::ALL.len();
+
+impl Counter {
+    #[inline]
+    fn index(self) -> usize {
+        match self {
+            Self::Smooth => 0,
+            Self::Eventful => 1,
+            Self::Succeeded => 2,
+            Self::Failed => 3,
+            Self::Cancelled => 4,
+            Self::Attempt => 5,
+            Self::Timeout => 6,
+            Self::Retry => 7,
+            Self::Hedge => 8,
+            Self::Fallback => 9,
+            Self::Rejected(kind) => REJECTED + kind as usize,
+            Self::Stopped(reason) => STOPPED + reason as usize,
+        }
+    }
+}
+
+/// Relaxed throughout: each count stands alone, and only ever grows.
+pub(crate) struct Tally(Striped<[AtomicU64; COUNTERS]>);
+
+/// A tally's sums at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Totals([u64; COUNTERS]);
+
+impl Tally {
+    pub fn new() -> Self {
+        Self(Striped::wide())
+    }
+
+    #[inline]
+    pub fn add(&self, counter: Counter, stripe: Stripe) {
+        self.0.get(stripe)[counter.index()].fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn sum(&self, index: usize) -> u64 {
+        self.0.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
+    }
+
+    /// The calls that the budget may count on.
+    pub fn calls(&self) -> u64 {
+        self.sum(Counter::Smooth.index()) + self.sum(Counter::Eventful.index())
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals(std::array::from_fn(|index| self.sum(index)))
+    }
+}
+
+impl Totals {
+    pub fn get(&self, counter: Counter) -> u64 {
+        let smooth = matches!(counter, Counter::Succeeded | Counter::Attempt);
+        self.0[counter.index()] + if smooth { self.0[Counter::Smooth.index()] } else { 0 }
+    }
+}

@@ -1,0 +1,181 @@
+//! Everything under one name: the state itself, and a bounded set of copies, one for each key.
+//!
+//! Keys are evicted by the clock algorithm: a hand sweeps the ring, spares a key that was used since its last visit,
+//! and takes the first that is neither in use nor holding anything worth remembering.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use dashmap::DashMap;
+use once_cell::sync::{Lazy, OnceCell};
+
+use crate::clock::{self, Time};
+use crate::hub::Hub;
+use crate::options::Options;
+use crate::sync::{Deferred, Mutex};
+
+/// A circuit, a bulkhead or a rate limit.
+pub(crate) trait State: Sized {
+    type Settings: PartialEq;
+
+    /// Reads the settings, and whether keys split the state, if the options say.
+    fn settings(options: &Options) -> (Self::Settings, Option<bool>);
+
+    fn new(name: &Arc<str>, settings: Arc<Self::Settings>, hub: &Arc<Hub>) -> Self;
+
+    /// A fresh state with the same settings, for one key.
+    fn for_key(&self) -> Self;
+
+    /// Changes parameters, never state.
+    fn configure(&self, settings: &Arc<Self::Settings>, later: &mut Deferred);
+
+    /// Whether a key's state, which no call is using, may be forgotten.
+    fn is_idle(&self, now: Time) -> bool;
+}
+
+/// One key's state. A call that uses it holds a reference, which is what keeps it from eviction.
+pub(crate) struct Member<S> {
+    state: S,
+    /// Relaxed: it only guides the choice of a victim.
+    recently_used: AtomicBool,
+}
+
+impl<S> Deref for Member<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.state
+    }
+}
+
+pub(crate) struct Family<S: State> {
+    pub name: Arc<str>,
+    /// The state of calls without a key, and of all calls if keys don't split it.
+    pub whole: S,
+    /// Whether keys split it, for a policy that does not name it and for one that does.
+    split: [AtomicBool; 2],
+    members: OnceCell<DashMap<Arc<str>, Arc<Member<S>>, foldhash::fast::RandomState>>,
+    /// Held to add or evict a key, and to change all of them, so that a new key misses no change.
+    ring: Mutex<Ring<S>>,
+}
+
+struct Ring<S: State> {
+    /// The latest, so that a change to something else does not visit every key.
+    settings: Arc<S::Settings>,
+    keys: VecDeque<Arc<str>>,
+    /// The steps that the hand may take. Each new key earns a few, so that sweeping costs a constant per key.
+    steps: usize,
+    overflow: Option<Arc<Member<S>>>,
+}
+
+/// Longer keys are hashed.
+const LONGEST_KEY: usize = 64;
+const STEPS_PER_KEY: usize = 16;
+
+impl<S: State> Family<S> {
+    pub fn new(name: &str, options: &Options, hub: &Arc<Hub>) -> Self {
+        let name = name.into();
+        let (settings, per_key) = S::settings(options);
+        let settings = Arc::new(settings);
+        Self {
+            whole: S::new(&name, settings.clone(), hub),
+            name,
+            split: split(per_key).map(AtomicBool::new),
+            members: OnceCell::new(),
+            ring: Mutex::new(Ring { settings, keys: VecDeque::new(), steps: 0, overflow: None }),
+        }
+    }
+
+    pub fn configure(&self, options: &Options, later: &mut Deferred) {
+        let (settings, per_key) = S::settings(options);
+        let settings = Arc::new(settings);
+        if std::mem::replace(&mut self.ring.lock().settings, settings.clone()) == settings {
+            return;
+        }
+        self.split.iter().zip(split(per_key)).for_each(|(flag, split)| flag.store(split, Ordering::SeqCst));
+        self.for_each(|_, state| state.configure(&settings, later));
+    }
+
+    /// Visits the whole, which comes first, then each key's state and the overflow, which has no key either.
+    pub fn for_each(&self, mut visit: impl FnMut(Option<&str>, &S)) {
+        let ring = self.ring.lock();
+        visit(None, &self.whole);
+        self.members.get().into_iter().flatten().for_each(|member| visit(Some(member.key()), member.value()));
+        ring.overflow.iter().for_each(|overflow| visit(None, overflow));
+    }
+
+    /// The state of a key that has one.
+    pub fn find(&self, key: &str) -> Option<Arc<Member<S>>> {
+        let member = self.members.get()?.get(shorten(key, &mut [0; _]))?.clone();
+        if !member.recently_used.load(Ordering::Relaxed) {
+            member.recently_used.store(true, Ordering::Relaxed);
+        }
+        Some(member)
+    }
+
+    /// The state for a call with this key, or `None` if it is the whole.
+    pub fn member(&self, key: &str, named: bool, max_keys: u32) -> Option<Arc<Member<S>>> {
+        let split = self.split[usize::from(named)].load(Ordering::SeqCst);
+        split.then(|| self.find(key).unwrap_or_else(|| self.add(key, max_keys as usize)))
+    }
+
+    #[cold]
+    fn add(&self, key: &str, max_keys: usize) -> Arc<Member<S>> {
+        let members = self.members.get_or_init(DashMap::default);
+        let fresh = || Arc::new(Member { state: self.whole.for_key(), recently_used: AtomicBool::new(false) });
+        let mut ring = self.ring.lock();
+        if let Some(member) = self.find(key) {
+            return member;
+        }
+
+        // Two laps at the most: one clears the marks, and one finds a victim.
+        ring.steps = (ring.steps + STEPS_PER_KEY).min(2 * ring.keys.len());
+        let now = Lazy::new(clock::now);
+        let mut evicted = 0;
+        // Two for one, so that a table above a lowered bound shrinks.
+        while ring.keys.len() >= max_keys && ring.steps > 0 && evicted < 2 {
+            ring.steps -= 1;
+            let Some(candidate) = ring.keys.pop_front() else { break };
+            let can_go = |_: &Arc<str>, member: &Arc<Member<S>>| {
+                !member.recently_used.swap(false, Ordering::Relaxed)
+                    && Arc::strong_count(member) == 1
+                    && member.is_idle(*now)
+            };
+            match members.remove_if(&candidate, can_go) {
+                Some(_) => evicted += 1,
+                None => ring.keys.push_back(candidate),
+            }
+        }
+        if ring.keys.len() >= max_keys && evicted == 0 {
+            return ring.overflow.get_or_insert_with(fresh).clone();
+        }
+
+        let (key, member) = (Arc::<str>::from(shorten(key, &mut [0; _])), fresh());
+        ring.keys.push_back(key.clone());
+        members.insert(key, member.clone());
+        member
+    }
+}
+
+fn split(per_key: Option<bool>) -> [bool; 2] {
+    [per_key.unwrap_or(true), per_key.unwrap_or(false)]
+}
+
+/// The key itself, or its start and a 128-bit secret-keyed hash, which together are longer than any key kept whole.
+#[inline]
+fn shorten<'a>(key: &'a str, buffer: &'a mut [u8; LONGEST_KEY + 8]) -> &'a str {
+    static SECRET: Lazy<RandomState> = Lazy::new(RandomState::new);
+    if key.len() <= LONGEST_KEY {
+        return key;
+    }
+    let start = &key[..key.floor_char_boundary(LONGEST_KEY - 28)];
+    let [high, low] = [0, 1].map(|half| SECRET.hash_one((half, key)));
+    let mut free = &mut buffer[..];
+    let _ = write!(free, "{start}#{high:016x}{low:016x}");
+    let unused = free.len();
+    str::from_utf8(&buffer[..buffer.len() - unused]).unwrap_or(start)
+}

@@ -1,0 +1,22 @@
+//! The one vocabulary of the attribute, the builder and the file.
+//!
+//! Each of the three hands over [`Entry`]s. `const fn`s check them against the [`table`], so the attribute's mistakes
+//! are compile errors in the very words that the builder and the file return. What passes becomes [`Options`], from
+//! which each mechanism's typed settings are read.
+
+mod check;
+mod define;
+mod input;
+mod mistake;
+mod set;
+mod spec;
+mod table;
+mod value;
+
+pub use check::{Entry, Finding, check_attribute};
+pub use input::{Input, constant};
+pub(crate) use set::Options;
+pub use set::Origin;
+pub(crate) use spec::{Group, Key};
+pub use table::*;
+pub(crate) use value::Value;

@@ -1,0 +1,127 @@
+//! What a call can be given in place of the defaults. Each hook is a closure, or a marker for its absence.
+
+use std::future::Pending;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use crate::classify::probe::judge_result;
+use crate::classify::{Classify, Verdict};
+use crate::rejection::{FromRejection, Rejection};
+
+/// Marks a call of [`Policy::run_once`](crate::Policy::run_once), which has its one future already.
+#[derive(Debug)]
+pub struct Once;
+
+/// Marks a call whose errors are judged by their [`Classify`].
+#[derive(Debug)]
+pub struct ByClassify;
+
+/// Marks a call whose error type is `From<Rejection>`.
+#[derive(Debug)]
+pub struct ByFrom;
+
+/// Marks a call without a fallback.
+#[derive(Debug)]
+pub struct NoFallback;
+
+pub trait Operation<Fut> {
+    fn start(&mut self) -> Fut;
+}
+
+impl<Fut, F: FnMut() -> Fut> Operation<Fut> for F {
+    #[inline(always)]
+    fn start(&mut self) -> Fut {
+        self()
+    }
+}
+
+impl<Fut> Operation<Fut> for Once {
+    fn start(&mut self) -> Fut {
+        unreachable!("the engine never repeats a call that is marked `Repeat::Never`")
+    }
+}
+
+pub trait Classifier<T, E> {
+    fn classify(&mut self, result: &Result<T, E>) -> Verdict;
+}
+
+impl<T, E, F: FnMut(&Result<T, E>) -> Verdict> Classifier<T, E> for F {
+    #[inline]
+    fn classify(&mut self, result: &Result<T, E>) -> Verdict {
+        self(result)
+    }
+}
+
+impl<T, E: Classify> Classifier<T, E> for ByClassify {
+    #[inline]
+    fn classify(&mut self, result: &Result<T, E>) -> Verdict {
+        judge_result(result, Classify::known_verdict)
+    }
+}
+
+/// Judges only errors, for a stream, whose items cannot be taken back.
+pub trait ErrorClassifier<E> {
+    fn classify(&mut self, error: &E) -> Verdict;
+}
+
+impl<E: Classify> ErrorClassifier<E> for ByClassify {
+    fn classify(&mut self, error: &E) -> Verdict {
+        error.classify()
+    }
+}
+
+impl<E, G: FnMut(&E) -> Verdict> ErrorClassifier<E> for G {
+    fn classify(&mut self, error: &E) -> Verdict {
+        self(error)
+    }
+}
+
+pub trait Rejecter<E> {
+    fn reject(&mut self, rejection: Rejection) -> E;
+}
+
+impl<E, F: FnMut(Rejection) -> E> Rejecter<E> for F {
+    fn reject(&mut self, rejection: Rejection) -> E {
+        self(rejection)
+    }
+}
+
+impl<E: FromRejection> Rejecter<E> for ByFrom {
+    fn reject(&mut self, rejection: Rejection) -> E {
+        E::from_rejection(rejection)
+    }
+}
+
+pub trait Fallback<T, E, Fut> {
+    /// Starts the fallback, or gives the error back.
+    fn start(&mut self, error: E) -> Result<Fut, E>;
+
+    fn poll(future: Pin<&mut Fut>, cx: &mut Context<'_>) -> Poll<Result<T, E>>;
+}
+
+impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnOnce(E) -> Fut> Fallback<T, E, Fut> for Option<F> {
+    fn start(&mut self, error: E) -> Result<Fut, E> {
+        match self.take() {
+            Some(fallback) => Ok(fallback(error)),
+            None => Err(error),
+        }
+    }
+
+    fn poll(future: Pin<&mut Fut>, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
+        future.poll(cx)
+    }
+}
+
+/// The future of a fallback that does not exist.
+pub(super) type NoFuture = Pending<()>;
+
+impl<T, E> Fallback<T, E, NoFuture> for NoFallback {
+    #[inline]
+    fn start(&mut self, error: E) -> Result<NoFuture, E> {
+        Err(error)
+    }
+
+    fn poll(_: Pin<&mut NoFuture>, _: &mut Context<'_>) -> Poll<Result<T, E>> {
+        Poll::Pending
+    }
+}

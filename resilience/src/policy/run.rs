@@ -1,0 +1,125 @@
+//! The future of one call.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, NoFuture, Operation, Rejecter};
+use crate::classify::Verdict;
+use crate::engine::Attempts;
+use crate::rejection::Rejection;
+
+pin_project! {
+    /// A call under a [`Policy`](crate::Policy). Chain its options, then await it.
+    ///
+    /// ```
+    /// use resilience::{Policy, Retry, Verdict};
+    ///
+    /// # async fn load() -> Result<u32, String> { Err("down".into()) }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
+    /// let policy = Policy::builder("stock").circuit("inventory").retry(Retry::new()).build().unwrap();
+    /// let stock = policy
+    ///     .run(load)
+    ///     .key("warehouse-7")
+    ///     .classify(|result| if result.is_ok() { Verdict::success() } else { Verdict::transient() })
+    ///     .on_reject(|rejection| rejection.to_string())
+    ///     .fallback(|_| async { Ok(0) })
+    ///     .await;
+    /// assert_eq!(stock, Ok(0));
+    /// # }
+    /// ```
+    #[must_use = "a call does nothing until it is awaited"]
+    pub struct Run<F, Fut, C = ByClassify, R = ByFrom, H = NoFallback, HFut = NoFuture> {
+        #[pin]
+        attempts: Attempts<Fut>,
+        operation: F,
+        classify: C,
+        reject: R,
+        fallback: H,
+        #[pin]
+        falling_back: Option<HFut>,
+    }
+}
+
+impl<F, Fut> Run<F, Fut> {
+    #[inline(always)]
+    pub(super) fn new(attempts: Attempts<Fut>, operation: F) -> Self {
+        Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback, falling_back: None }
+    }
+}
+
+impl<F, Fut, T, E, C, R, H, HFut> Run<F, Fut, C, R, H, HFut>
+where
+    Fut: Future<Output = Result<T, E>>,
+{
+    /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
+    #[inline]
+    pub fn key(mut self, key: impl AsRef<str>) -> Self {
+        self.attempts.call_mut().set_key(key.as_ref());
+        self
+    }
+
+    /// Sets the tokens that each attempt takes from the rate limit. Default: 1.
+    #[inline]
+    pub fn cost(mut self, cost: u32) -> Self {
+        self.attempts.call_mut().set_cost(cost);
+        self
+    }
+
+    /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
+    #[inline]
+    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, Fut, G, R, H, HFut> {
+        let Self { attempts, operation, reject, fallback, falling_back, .. } = self;
+        Run { attempts, operation, classify, reject, fallback, falling_back }
+    }
+
+    /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
+    #[inline]
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, Fut, C, G, H, HFut> {
+        let Self { attempts, operation, classify, fallback, falling_back, .. } = self;
+        Run { attempts, operation, classify, reject, fallback, falling_back }
+    }
+
+    /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
+    #[inline]
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, Fut, C, R, Option<G>, GFut>
+    where
+        G: FnOnce(E) -> GFut,
+        GFut: Future<Output = Result<T, E>>,
+    {
+        let Self { mut attempts, operation, classify, reject, .. } = self;
+        attempts.call_mut().set_fallback();
+        Run { attempts, operation, classify, reject, fallback: Some(fallback), falling_back: None }
+    }
+}
+
+impl<F, Fut, T, E, C, R, H, HFut> Future for Run<F, Fut, C, R, H, HFut>
+where
+    F: Operation<Fut>,
+    Fut: Future<Output = Result<T, E>>,
+    C: Classifier<T, E>,
+    R: Rejecter<E>,
+    H: Fallback<T, E, HFut>,
+{
+    type Output = Result<T, E>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if this.falling_back.is_none() {
+            let ended = ready!(this.attempts.poll(
+                cx,
+                || this.operation.start(),
+                |result| this.classify.classify(result),
+                |rejection| this.reject.reject(rejection),
+            ));
+            match ended.unless_fallback().map_err(|error| this.fallback.start(error)) {
+                Ok(result) => return Poll::Ready(result),
+                Err(Err(error)) => return Poll::Ready(Err(error)),
+                Err(Ok(future)) => this.falling_back.set(Some(future)),
+            }
+        }
+        this.falling_back.as_pin_mut().map_or(Poll::Pending, |future| H::poll(future, cx))
+    }
+}

@@ -1,0 +1,216 @@
+//! The rate limit: a token bucket with a fair queue.
+//!
+//! No task refills the bucket. Whoever touches it brings it up to date and serves the waiters that are due, in order.
+//! The oldest waiter sleeps until its own tokens are due, so someone always does.
+
+mod bucket;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use bucket::Bucket;
+
+use crate::clock::{self, Time};
+use crate::family::State;
+use crate::hub::Hub;
+use crate::options::{Options, RateLimitSettings};
+use crate::sync::{Deferred, Mutex, Queue, WaiterId, Wakers};
+
+pub(crate) struct Limiter(Mutex<Locked>);
+
+struct Locked {
+    settings: Arc<RateLimitSettings>,
+    /// `None` while nothing defines the rate.
+    bucket: Option<Bucket>,
+    /// Each waiter has its cost, and is told whether it got its tokens.
+    queue: Queue<u32, bool>,
+    /// The sum of the waiters' costs.
+    queued_cost: u64,
+}
+
+pub(crate) enum Tokens {
+    Taken,
+    /// With the longest that it may wait.
+    Queued(WaiterId, Duration),
+    /// With the time until they could be had, unless that is never.
+    Refused(Option<Duration>),
+    Undefined,
+}
+
+pub(crate) enum Progress {
+    Taken,
+    /// New settings have put the tokens out of reach.
+    Refused,
+    /// Look again at this time, or when woken.
+    Waiting(Time),
+}
+
+/// A rate limit at one moment.
+pub(crate) struct Status {
+    pub tokens: f64,
+    pub queued: u64,
+}
+
+impl Limiter {
+    fn create(settings: Arc<RateLimitSettings>) -> Self {
+        let bucket = Bucket::new(&settings, clock::now());
+        Self(Mutex::new(Locked { settings, bucket, queue: Queue::new(), queued_cost: 0 }))
+    }
+
+    /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
+    #[inline]
+    pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Time, waker: Option<&Waker>) -> Tokens {
+        self.update(&mut Wakers::default(), |locked, now, _| {
+            let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
+            if locked.queue.len() == 0 && bucket.take(cost) {
+                return Tokens::Taken;
+            }
+            if !bucket.can_ever_hold(cost) {
+                return Tokens::Refused(None);
+            }
+            let wait = bucket.wait_for(locked.queued_cost + weight(cost));
+            match waker {
+                Some(waker) if wait <= locked.settings.max_wait && now + wait < cutoff() => {
+                    locked.queued_cost += weight(cost);
+                    Tokens::Queued(locked.queue.join(cost, waker.clone()), locked.settings.max_wait)
+                }
+                _ => Tokens::Refused(Some(wait)),
+            }
+        })
+    }
+
+    pub fn collect(&self, id: WaiterId, waker: &Waker) -> Progress {
+        let mut waker = waker.clone();
+        self.update(&mut Wakers::default(), |locked, now, _| match locked.queue.collect(id, &mut waker) {
+            Some(true) => Progress::Taken,
+            Some(false) => Progress::Refused,
+            None => match (locked.queue.oldest(), &locked.bucket) {
+                (Some((oldest, cost)), Some(bucket)) if oldest == id => {
+                    Progress::Waiting(now + bucket.wait_for(cost.into()))
+                }
+                _ => Progress::Waiting(Time::NEVER),
+            },
+        })
+    }
+
+    /// Leaves the queue. `Ok` if the tokens had just been granted; else the time that a new attempt would wait.
+    pub fn leave(&self, id: WaiterId, cost: u32) -> Result<(), Option<Duration>> {
+        let mut spent = None;
+        self.change(&mut Wakers::default(), |locked, _| {
+            match locked.queue.leave(id, &mut spent) {
+                Some(true) => return Ok(()),
+                Some(false) => return Err(None),
+                None => locked.queued_cost -= weight(cost),
+            }
+            Err(locked.bucket.as_ref().map(|bucket| bucket.wait_for(locked.queued_cost + weight(cost))))
+        })
+    }
+
+    /// Corrects the balance for an attempt that took `reserved` tokens and used `used`.
+    pub fn settle(&self, reserved: u32, used: u32) {
+        let surplus = i64::from(reserved) - i64::from(used);
+        self.change(&mut Wakers::default(), |locked, _| locked.bucket.as_mut().map(|bucket| bucket.adjust(surplus)));
+    }
+
+    pub fn pause(&self, length: Duration) {
+        self.change(&mut Wakers::default(), |locked, _| locked.bucket.as_mut().map(|bucket| bucket.pause(length)));
+    }
+
+    /// `None` while nothing defines the rate.
+    pub fn status(&self) -> Option<Status> {
+        let mut locked = self.0.lock();
+        let queued = locked.queue.len() as u64;
+        let bucket = locked.bucket.as_mut()?;
+        bucket.advance(clock::now());
+        Some(Status { tokens: bucket.tokens(), queued })
+    }
+
+    /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
+    /// would turn it back and have the same time paid twice.
+    #[inline]
+    fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R) -> R {
+        let mut locked = self.0.lock();
+        let now = clock::now();
+        if let Some(bucket) = &mut locked.bucket {
+            bucket.advance(now);
+        }
+        if locked.queue.len() > 0 && locked.serve(wakers) {
+            locked.queue.nudge_oldest(wakers);
+        }
+        step(&mut locked, now, wakers)
+    }
+
+    /// Runs a step that may change when the oldest waiter is due.
+    fn change<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time) -> R) -> R {
+        self.update(wakers, |locked, now, wakers| {
+            let result = step(locked, now);
+            locked.serve(wakers);
+            locked.queue.nudge_oldest(wakers);
+            result
+        })
+    }
+}
+
+/// What a waiter adds to the wait of those behind it. A free attempt counts as 1, so that `max_wait` bounds the queue.
+fn weight(cost: u32) -> u64 {
+    cost.max(1).into()
+}
+
+impl Locked {
+    /// Whether anyone was served.
+    fn serve(&mut self, wakers: &mut Wakers) -> bool {
+        let before = self.queue.len();
+        while let Some((id, cost)) = self.queue.oldest() {
+            let granted = match self.bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
+                Some(bucket) => {
+                    if !bucket.take(cost) {
+                        break;
+                    }
+                    true
+                }
+                None => false,
+            };
+            self.queued_cost -= weight(cost);
+            self.queue.serve(id, granted, wakers);
+        }
+        self.queue.len() < before
+    }
+}
+
+impl State for Limiter {
+    type Settings = RateLimitSettings;
+
+    fn settings(options: &Options) -> (RateLimitSettings, Option<bool>) {
+        let settings = RateLimitSettings::read(options);
+        let per_key = settings.per_key;
+        (settings, per_key)
+    }
+
+    fn new(_: &Arc<str>, settings: Arc<RateLimitSettings>, _: &Arc<Hub>) -> Self {
+        Self::create(settings)
+    }
+
+    fn for_key(&self) -> Self {
+        Self::create(self.0.lock().settings.clone())
+    }
+
+    fn configure(&self, settings: &Arc<RateLimitSettings>, later: &mut Deferred) {
+        let mut wakers = Wakers::default();
+        self.change(&mut wakers, |locked, now| {
+            let mut bucket = Bucket::new(settings, now);
+            if let (Some(new), Some(old)) = (&mut bucket, &locked.bucket) {
+                new.carry_over(old);
+            }
+            (locked.settings, locked.bucket) = (settings.clone(), bucket);
+        });
+        later.wake(wakers);
+    }
+
+    fn is_idle(&self, _: Time) -> bool {
+        self.0.lock().bucket.as_mut().is_none_or(|bucket| {
+            bucket.advance(clock::now());
+            bucket.is_rested()
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Handles through which a program reads and steers single states.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::Registry;
+use crate::circuit::Breaker;
+use crate::clock::{self, Time};
+use crate::event::CircuitState;
+use crate::family::Family;
+use crate::rate_limit::Limiter;
+use crate::sync::Deferred;
+
+impl Registry {
+    /// The circuit of this name, if a policy uses it or the file defines it.
+    pub fn circuit(&self, name: &str) -> Option<CircuitHandle> {
+        self.books().live.circuits.get(name).cloned().map(CircuitHandle)
+    }
+
+    /// Every circuit, in order of name.
+    pub fn circuits(&self) -> Vec<CircuitHandle> {
+        self.books().live.circuits.all().into_iter().map(CircuitHandle).collect()
+    }
+
+    /// [Resets](CircuitHandle::reset) every circuit.
+    pub fn reset_all(&self) {
+        self.circuits().iter().for_each(CircuitHandle::reset);
+    }
+
+    /// The rate limit of this name, if a policy uses it or the file defines it.
+    pub fn rate_limit(&self, name: &str) -> Option<RateLimitHandle> {
+        self.books().live.rate_limits.get(name).cloned().map(RateLimitHandle)
+    }
+}
+
+/// A circuit in a registry. Forcing or resetting it covers all its keys, future ones included.
+///
+/// ```
+/// use resilience::{CircuitState, Policy};
+///
+/// Policy::builder("orders.fetch").circuit("orders").build()?;
+/// let circuit = resilience::registry().circuit("orders").unwrap();
+/// circuit.force_open();
+/// assert_eq!(circuit.state(), CircuitState::ForcedOpen);
+/// circuit.reset();
+/// # Ok::<(), resilience::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct CircuitHandle(Arc<Family<Breaker>>);
+
+impl CircuitHandle {
+    /// The circuit's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The state that calls without a key meet.
+    pub fn state(&self) -> CircuitState {
+        self.0.whole.state()
+    }
+
+    /// The state of a key's circuit, if the key has one.
+    pub fn key_state(&self, key: &str) -> Option<CircuitState> {
+        self.0.find(key).map(|member| member.state())
+    }
+
+    /// The keys whose circuits have opened by themselves and not closed again, in order. A key of more than 64 bytes
+    /// appears as its start and a hash.
+    pub fn open_keys(&self) -> Vec<String> {
+        let mut keys = Vec::new();
+        self.0.for_each(|key, circuit| {
+            let open = matches!(circuit.state(), CircuitState::Open | CircuitState::HalfOpen);
+            keys.extend(key.filter(|_| open).map(str::to_owned));
+        });
+        keys.sort();
+        keys
+    }
+
+    /// Refuses every call until the circuit is reset or forced closed.
+    pub fn force_open(&self) {
+        self.steer(|circuit, now, later| circuit.force(CircuitState::ForcedOpen, now, later));
+    }
+
+    /// Admits every call until the circuit is reset or forced open.
+    pub fn force_closed(&self) {
+        self.steer(|circuit, now, later| circuit.force(CircuitState::ForcedClosed, now, later));
+    }
+
+    /// Ends any force, closes the circuit and empties its window. A `mode` of `"open"` or `"closed"` still holds.
+    pub fn reset(&self) {
+        self.steer(Breaker::reset);
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn trip(&self) {
+        self.steer(Breaker::trip);
+    }
+
+    fn steer(&self, steer: impl Fn(&Breaker, Time, &mut Deferred)) {
+        let (mut later, now) = (Deferred::default(), clock::now());
+        self.0.for_each(|_, circuit| steer(circuit, now, &mut later));
+    }
+}
+
+impl fmt::Debug for CircuitHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CircuitHandle").field("name", &self.name()).field("state", &self.state()).finish()
+    }
+}
+
+/// A rate limit in a registry.
+#[derive(Clone)]
+pub struct RateLimitHandle(Arc<Family<Limiter>>);
+
+impl RateLimitHandle {
+    /// Corrects the balance for a finished call that had a `cost` of `reserved` and used `used`. Inside the call's
+    /// body, [`settle_cost`](crate::settle_cost) does the same.
+    pub fn settle(&self, reserved: u32, used: u32) {
+        self.0.whole.settle(reserved, used);
+    }
+
+    /// As [`settle`](Self::settle), for a key that has a limit of its own.
+    pub fn settle_key(&self, key: &str, reserved: u32, used: u32) {
+        if let Some(limit) = self.0.find(key) {
+            limit.settle(reserved, used);
+        }
+    }
+}
+
+impl fmt::Debug for RateLimitHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RateLimitHandle").field(&self.0.name).finish()
+    }
+}

@@ -1,0 +1,311 @@
+//! Everything that is written about policies, and what it comes to. It touches nothing that calls use.
+//!
+//! A change to one policy is worked out again only for that policy, those that extend it and their states, so that
+//! building many policies takes time in proportion to their number.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::claims::{Claims, states_of};
+use super::layer::{Layer, StateId};
+use super::recipe::{Problem, Recipe, Sources};
+use super::site::{Function, Site};
+use crate::error::Error;
+use crate::options::{Group, Key, Options, Origin};
+
+/// The longest chain of `extends`.
+const MAX_ANCESTORS: usize = 32;
+
+type Name = Arc<str>;
+
+#[derive(Clone, Default)]
+struct Written {
+    /// By policy, in order of place.
+    functions: BTreeMap<Name, Vec<Arc<Function>>>,
+    built: BTreeMap<Name, Arc<Options>>,
+    file: Arc<Layer>,
+    overrides: Arc<Layer>,
+    /// The policies of the file that the program has asked for.
+    fetched: BTreeSet<Name>,
+}
+
+#[derive(Default)]
+pub(super) struct Model {
+    written: Written,
+    /// One for each policy that something defines.
+    recipes: BTreeMap<Name, Recipe>,
+    parents: BTreeMap<Name, Name>,
+    children: BTreeMap<Name, BTreeSet<Name>>,
+    claims: Claims,
+}
+
+/// The names that a change bears on.
+#[derive(Default)]
+pub(super) struct Touched {
+    pub policies: BTreeSet<Name>,
+    pub states: BTreeSet<StateId>,
+}
+
+impl Touched {
+    pub fn union(mut self, other: Self) -> Self {
+        self.policies.extend(other.policies);
+        self.states.extend(other.states);
+        self
+    }
+}
+
+impl Written {
+    fn layers(&self) -> [&Layer; 2] {
+        [&self.file, &self.overrides]
+    }
+
+    fn functions(&self, name: &str) -> &[Arc<Function>] {
+        self.functions.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// `None` if nothing defines the policy.
+    fn sources<'a>(&'a self, name: &'a Name) -> Option<Sources<'a>> {
+        let functions = self.functions(name);
+        let code = functions.iter().filter_map(|function| function.options.as_ref());
+        let built = self.built.get(name).map(Arc::as_ref);
+        let mut sets: Vec<&Options> = code.chain(built).chain(self.file.policies.get(name)).collect();
+        // An override changes a policy, but does not keep one alive.
+        (!sets.is_empty()).then(|| {
+            sets.extend(self.overrides.policies.get(name));
+            Sources { name, sets, functions }
+        })
+    }
+
+    /// Why following `extends` from this policy does not end, if it does not.
+    fn endless_ancestry(&self, name: &Name) -> Option<String> {
+        let mut line = vec![name.clone()];
+        while let Some((parent, origin)) = self.sources(&line[line.len() - 1]).and_then(|sources| sources.parent()) {
+            let cycle = line.contains(&parent);
+            line.push(parent);
+            if cycle {
+                return Some(format!("`extends` from {origin} makes a cycle: {}", line.join(" → ")));
+            }
+            if line.len() > MAX_ANCESTORS + 1 {
+                return Some(format!("`extends` from {origin} makes a chain of more than {MAX_ANCESTORS} policies"));
+            }
+        }
+        None
+    }
+}
+
+impl Model {
+    pub fn add_functions(&mut self, mut sites: Vec<&'static Site>) -> Touched {
+        sites.sort_by_key(|site| site.place());
+        let mut names = BTreeSet::new();
+        for function in sites.into_iter().map(Function::new) {
+            // Functions in two blocks of one scope can have the same path, yet they are not one policy.
+            let is_free = |name: &String| self.functions(name).iter().all(|other| other.named_policy().is_some());
+            let mut paths =
+                std::iter::once(function.path.clone()).chain((2..).map(|n| format!("{}#{n}", function.path)));
+            let name: Name =
+                function.named_policy().map_or_else(|| paths.find(is_free).unwrap_or_default().into(), Name::from);
+            self.written.functions.entry(name.clone()).or_default().push(Arc::new(function));
+            names.insert(name);
+        }
+        self.refresh(names)
+    }
+
+    /// Sets or removes the builder's definition, and returns the previous one.
+    pub fn set_built(&mut self, name: &str, built: Option<Arc<Options>>) -> (Option<Arc<Options>>, Touched) {
+        let name = Name::from(name);
+        let previous = match built {
+            Some(built) => self.written.built.insert(name.clone(), built),
+            None => self.written.built.remove(&name),
+        };
+        (previous, self.refresh(BTreeSet::from([name])))
+    }
+
+    /// The same code under other layers, unless they bring a problem.
+    pub fn with_layers(&self, file: Option<Layer>, overrides: Option<Layer>) -> Result<Self, Error> {
+        let mut written = self.written.clone();
+        written.file = file.map_or(written.file, Arc::new);
+        written.overrides = overrides.map_or(written.overrides, Arc::new);
+        written.fetched.retain(|name| written.file.policies.contains_key(name));
+        let next = Self::resolve(written);
+
+        let blocking = next.problems(&next.everything()).into_iter().filter(|problem| problem.blocks);
+        let mut problems: BTreeSet<String> = blocking.map(|problem| problem.text).collect();
+        // A slip in a name must not take a working policy down.
+        for name in self.recipes.keys().filter(|name| self.undefined_limit(name).is_none()) {
+            problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, text)| text));
+        }
+        if !problems.is_empty() {
+            // What is wrong with the code alone must not keep an operator from changing anything.
+            let bare =
+                Self::resolve(Written { file: Arc::default(), overrides: Arc::default(), ..self.written.clone() });
+            bare.problems(&bare.everything()).iter().for_each(|problem| _ = problems.remove(&problem.text));
+        }
+        Error::unless_empty(problems).map(|()| next)
+    }
+
+    fn resolve(written: Written) -> Self {
+        let mut model = Self { written, ..Self::default() };
+        model.refresh(model.everything().policies);
+        model
+    }
+
+    pub fn everything(&self) -> Touched {
+        let Written { functions, built, file, .. } = &self.written;
+        Touched {
+            policies: functions.keys().chain(built.keys()).chain(file.policies.keys()).cloned().collect(),
+            states: self.claims.states().chain(file.states.keys()).cloned().collect(),
+        }
+    }
+
+    fn refresh(&mut self, names: BTreeSet<Name>) -> Touched {
+        let policies = closure(names, |name| self.children.get(name).into_iter().flatten());
+        let mut states = BTreeSet::new();
+        for name in &policies {
+            if let Some(parent) = self.parents.remove(name)
+                && self.children.get_mut(&parent).is_some_and(|children| children.remove(name) && children.is_empty())
+            {
+                self.children.remove(&parent);
+            }
+            if let Some(recipe) = self.recipes.remove(name) {
+                self.claims.remove(name, &recipe);
+                states.extend(states_of(&recipe).cloned());
+            }
+        }
+        for name in &policies {
+            self.cook(name);
+            states.extend(self.recipes.get(name).into_iter().flat_map(states_of).cloned());
+        }
+        Touched { policies, states: closure(states, |state| self.claims.heirs(state)) }
+    }
+
+    /// Works out a policy's recipe, after its ancestors'.
+    fn cook(&mut self, name: &Name) {
+        if self.recipes.contains_key(name) {
+            return;
+        }
+        let parent = self.written.sources(name).and_then(|sources| sources.parent());
+        let endless = parent.as_ref().and_then(|_| self.written.endless_ancestry(name));
+        if let Some((parent, _)) = &parent {
+            self.parents.insert(name.clone(), parent.clone());
+            self.children.entry(parent.clone()).or_default().insert(name.clone());
+            if endless.is_none() {
+                self.cook(parent);
+            }
+        }
+
+        let Some(sources) = self.written.sources(name) else { return };
+        let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.recipes.get(parent));
+        let mut recipe = Recipe::new(&sources, base);
+        if let (Some((parent, origin)), None) = (parent, base) {
+            let blocks = endless.is_some() || !origin.is_code();
+            let text =
+                endless.unwrap_or_else(|| format!("`extends` from {origin} names `{parent}`, which nothing defines"));
+            recipe.complain(name, &text, blocks);
+            recipe.undefined = Some(parent);
+        } else if let Some(text) = recipe.filled(self.defaults()).contradiction() {
+            recipe.complain(name, &text, recipe.undefined.is_none());
+        }
+        self.claims.add(name, &recipe);
+        self.recipes.insert(name.clone(), recipe);
+    }
+
+    pub fn defaults(&self) -> &Options {
+        &self.written.file.defaults
+    }
+
+    pub fn recipe(&self, name: &str) -> Option<&Recipe> {
+        self.recipes.get(name)
+    }
+
+    pub fn defined(&self) -> impl Iterator<Item = &str> {
+        self.recipes.keys().map(|name| &**name)
+    }
+
+    pub fn functions(&self, name: &str) -> &[Arc<Function>] {
+        self.written.functions(name)
+    }
+
+    /// Notes that the program has asked for the policy, and says whether it is defined.
+    pub fn mark_used(&mut self, name: &str) -> bool {
+        self.written.fetched.extend(self.written.file.policies.get_key_value(name).map(|(name, _)| name.clone()));
+        self.recipes.contains_key(name)
+    }
+
+    /// Whether a policy uses the state, or the file has an entry for it.
+    pub fn has_state(&self, state: &StateId) -> bool {
+        self.claims.is_used(state) || self.written.file.states.contains_key(state)
+    }
+
+    /// A state's options with the defaults filled in, and the conflicts among its definitions.
+    pub fn state(&self, state: &StateId) -> (Options, Vec<String>) {
+        let own = |state| {
+            let entries = self.written.layers().map(|layer| layer.states.get(state));
+            Options::merge(self.claims.definitions(state).chain(entries.into_iter().flatten()))
+        };
+        let (mut options, conflicts) = own(state);
+        let bases = std::iter::successors(self.claims.base(state), |state| self.claims.base(state));
+        bases.take(MAX_ANCESTORS).for_each(|base| options.inherit(&own(base).0));
+        options.fill(state.kind, self.defaults());
+        (options, conflicts)
+    }
+
+    pub fn problems(&self, touched: &Touched) -> Vec<Problem> {
+        let mut problems = Vec::new();
+        for name in &touched.policies {
+            let Some(recipe) = self.recipes.get(name) else {
+                problems.extend(self.functions(name).iter().map(|function| {
+                    let Function { path, origin, .. } = &**function;
+                    let text = format!("`{path}` at {origin} refers to the policy `{name}`, which nothing defines");
+                    Problem { text, blocks: false }
+                }));
+                continue;
+            };
+            problems.extend(recipe.problems.iter().cloned());
+            problems.extend(self.undefined_limit(name).map(|(_, text)| Problem { text, blocks: false }));
+        }
+        for state in &touched.states {
+            let (options, conflicts) = self.state(state);
+            let texts = conflicts.into_iter().chain(options.contradiction());
+            problems.extend(texts.map(|text| Problem { text: format!("{state}: {text}"), blocks: true }));
+        }
+        problems
+    }
+
+    /// If the policy refers to a rate limit without a rate: who says so, and the problem.
+    fn undefined_limit(&self, name: &str) -> Option<(&Origin, String)> {
+        let used = self.recipes.get(name)?.used(Group::RateLimit).filter(|used| used.named)?;
+        let (state, origin) = (&used.state, &used.origin);
+        let text = || format!("policy `{name}`: {origin} refers to the {state}, which nothing defines");
+        self.state(state).0.get(Key::RATE).is_none().then(|| (origin, text()))
+    }
+
+    /// The named entries of the file that nothing uses, which are probably misspelt.
+    pub fn unused_entries(&self) -> Vec<String> {
+        let Written { functions, built, file, fetched, .. } = &self.written;
+        let is_used = |name: &Name| {
+            functions.contains_key(name)
+                || built.contains_key(name)
+                || fetched.contains(name)
+                || self.children.contains_key(name)
+        };
+        let policies = file.policies.keys().filter(|name| !is_used(name)).map(|name| format!("policy `{name}`"));
+        let states = file.states.keys().filter(|state| !self.claims.is_used(state)).map(StateId::to_string);
+        policies
+            .chain(states)
+            .map(|entry| format!("the file has an entry for the {entry}, which nothing uses"))
+            .collect()
+    }
+}
+
+/// The items, and everything that they lead to.
+fn closure<'a, T, I>(mut items: BTreeSet<T>, next: impl Fn(&T) -> I) -> BTreeSet<T>
+where
+    T: Ord + Clone + 'a,
+    I: Iterator<Item = &'a T>,
+{
+    let mut unvisited: Vec<T> = items.iter().cloned().collect();
+    while let Some(item) = unvisited.pop() {
+        unvisited.extend(next(&item).filter(|found| items.insert((*found).clone())).cloned());
+    }
+    items
+}

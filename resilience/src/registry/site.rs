@@ -1,0 +1,167 @@
+//! An annotated function, as its expansion declares it.
+
+use std::sync::Arc;
+
+use once_cell::sync::OnceCell;
+
+use super::{Registry, global};
+use crate::engine::{Call, Lanes};
+use crate::options::{Entry, Group, Key, Options, Origin, Value};
+use crate::sync::Deferred;
+
+/// What a function's expansion is able to do. No policy can make it do more.
+#[derive(Clone, Copy, Debug)]
+pub struct Abilities {
+    /// It has a loop, and keeps its arguments.
+    pub retry: bool,
+    /// It can run attempts side by side.
+    pub hedge: bool,
+    /// It can return a `Rejection`.
+    pub reject: bool,
+}
+
+/// The `static` in each annotated function.
+pub struct Site {
+    /// The type name of an item inside the function, which is the only way to learn its path with its `Self` type.
+    path: fn() -> &'static str,
+    policy: Option<&'static str>,
+    entries: &'static [Entry<'static>],
+    abilities: Abilities,
+    place: (&'static str, u32),
+    /// Its plans in the global registry.
+    lanes: OnceCell<Arc<Lanes>>,
+}
+
+inventory::collect!(&'static Site);
+
+impl Site {
+    /// `place` is the attribute's file and line.
+    pub const fn new(
+        path: fn() -> &'static str,
+        policy: Option<&'static str>,
+        entries: &'static [Entry<'static>],
+        abilities: Abilities,
+        place: (&'static str, u32),
+    ) -> Self {
+        Self { path, policy, entries, abilities, place, lanes: OnceCell::new() }
+    }
+
+    /// Begins a call of the function.
+    #[inline]
+    pub fn call(&'static self) -> Call {
+        #[cfg(feature = "testing")]
+        if let Some(isolated) = super::isolation::current() {
+            return self.lanes_in(&isolated).call();
+        }
+        self.lanes.get().unwrap_or_else(|| self.bind_late()).call()
+    }
+
+    #[cold]
+    fn bind_late(&'static self) -> &'static Arc<Lanes> {
+        self.bind(global());
+        self.lanes.wait()
+    }
+
+    pub(super) fn bind(&'static self, global: &Registry) {
+        let _ = self.lanes.set(self.lanes_in(global));
+    }
+
+    /// A function that the registry does not know yet, as in a library loaded at run time, joins it now.
+    fn lanes_in(&'static self, registry: &Registry) -> Arc<Lanes> {
+        let mut later = Deferred::default();
+        let mut books = registry.books();
+        if !books.live.functions.contains_key(&self.id()) {
+            books.add_functions(vec![self], &mut later);
+        }
+        books.live.functions[&self.id()].clone()
+    }
+
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    pub(super) fn place(&self) -> (&'static str, u32) {
+        self.place
+    }
+}
+
+/// A site, read.
+pub(super) struct Function {
+    pub site: &'static Site,
+    pub path: String,
+    pub origin: Origin,
+    /// `None` if it only refers to its policy.
+    pub options: Option<Options>,
+}
+
+impl Function {
+    pub fn new(site: &'static Site) -> Self {
+        let origin = Origin::Code { file: site.place.0, line: site.place.1 };
+        let item = (site.path)();
+        let path = item.rsplit_once("::").map_or(item, |(function, _)| function).replace("::{{closure}}", "");
+        let mut options = Options::default();
+        for entry in site.entries {
+            // The compiler has checked every entry.
+            let _ = options.add(*entry, &origin, &[]);
+        }
+        let refers = site.policy.is_some() && site.entries.is_empty();
+        Self { site, path, origin, options: (!refers).then_some(options) }
+    }
+
+    /// The policy that the attribute names, if it does.
+    pub fn named_policy(&self) -> Option<&'static str> {
+        self.site.policy
+    }
+
+    pub fn can_reject(&self) -> bool {
+        self.site.abilities.reject
+    }
+
+    /// What the policy's `own` options ask of the function that it cannot do.
+    pub fn overreach(&self, own: &Options) -> Vec<String> {
+        let abilities = self.site.abilities;
+        let mut problems = Vec::new();
+        let mut refuse = |what: &str, origin: &Origin, reason: &str| {
+            let Self { path, origin: place, .. } = self;
+            problems.push(format!("`{what}` from {origin} cannot apply to `{path}` at {place}: {reason}"));
+        };
+        // A function that only refers to its policy takes what it can of it.
+        for (group, able) in
+            [(Group::Retry, abilities.retry), (Group::Hedge, abilities.hedge || self.options.is_none())]
+        {
+            if let Some(origin) = own.group(group).filter(|_| !able) {
+                let name = group.name();
+                refuse(name, origin, &format!("it was compiled to run without it. Add `{name}` to its attribute"));
+            }
+        }
+        if !abilities.reject {
+            let groups =
+                Group::STATES.into_iter().filter_map(|group| Some((group.name().to_owned(), own.group(group)?)));
+            let options = own.iter().filter(|(key, setting)| rejects(*key) && setting.value != Value::Flag(false));
+            for (what, origin) in groups.chain(options.map(|(key, setting)| (key.to_string(), &setting.origin))) {
+                refuse(&what, origin, "it cannot return a `Rejection`. Add `circuit` or `timeout` to its attribute");
+            }
+        }
+        problems
+    }
+
+    /// As much of a policy's options as the function can do.
+    pub fn restrict(&self, options: &Options) -> Options {
+        let Abilities { retry, hedge, reject } = self.site.abilities;
+        let able = |group| (retry || group != Group::Retry) && (hedge || group != Group::Hedge);
+        // Even where another function of the same policy says otherwise.
+        let not_idempotent =
+            self.options.as_ref().filter(|own| own.value(Key::IDEMPOTENT) == Some(&Value::Flag(false)));
+        let mut restricted =
+            not_idempotent.map(|own| own.select(able, |key| key == Key::IDEMPOTENT)).unwrap_or_default();
+        restricted.inherit(&options.select(able, |key| reject || !rejects(key)));
+        restricted
+    }
+}
+
+/// Whether the option, outside the state groups, can end a call in a `Rejection`.
+pub(super) fn rejects(key: Key) -> bool {
+    const REJECTING: [Key; 4] =
+        [Group::Policy.key("timeout"), Group::Policy.key("deadline"), Key::EXTENDS, Group::Chaos.key("error_ratio")];
+    REJECTING.contains(&key)
+}

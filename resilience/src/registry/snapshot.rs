@@ -1,0 +1,254 @@
+//! Every policy and state with its counts, read when asked for.
+
+use std::time::Duration;
+
+use super::Registry;
+use crate::bulkhead::Slots;
+use crate::circuit::Breaker;
+use crate::clock;
+use crate::engine::{Counter, Lanes, StopReason, Totals};
+use crate::event::{Cause, CircuitState};
+use crate::family::Family;
+use crate::rate_limit::Limiter;
+use crate::rejection::RejectionKind;
+
+/// A registry at about one moment. Each list is in order of name.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The policies that something defines or that a function refers to.
+    pub policies: Vec<PolicySnapshot>,
+    /// The circuits.
+    pub circuits: Vec<CircuitSnapshot>,
+    /// The bulkheads.
+    pub bulkheads: Vec<BulkheadSnapshot>,
+    /// The rate limits that have a rate.
+    pub rate_limits: Vec<RateLimitSnapshot>,
+}
+
+/// What a policy has done since it was first defined. A call is counted when it ends, as exactly one of `succeeded`,
+/// `failed`, `rejected` and `cancelled`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct PolicySnapshot {
+    /// The policy's name.
+    pub name: String,
+    /// The name of its circuit.
+    pub circuit: Option<String>,
+    /// The name of its bulkhead.
+    pub bulkhead: Option<String>,
+    /// The name of its rate limit.
+    pub rate_limit: Option<String>,
+    /// The calls that have ended.
+    pub calls: u64,
+    /// The calls whose last attempt was judged a success.
+    pub succeeded: u64,
+    /// The calls that ended with any other result of the body, or with its panic.
+    pub failed: u64,
+    /// The calls that ended in a rejection, timeouts included.
+    pub rejected: u64,
+    /// The calls that were dropped before their end.
+    pub cancelled: u64,
+    /// The attempts that ran, counted when they end.
+    pub attempts: u64,
+    /// The attempts that a timeout or the deadline cut short.
+    pub timeouts: u64,
+    /// The retries that were decided on.
+    pub retries: u64,
+    /// The hedges that started.
+    pub hedges: u64,
+    /// The calls that turned to their fallback.
+    pub fallbacks: u64,
+    /// The balance of the retry or hedge budget, if there is one.
+    pub budget: Option<f64>,
+    totals: Totals,
+}
+
+/// A circuit. All but `keys` is about the state that calls without a key meet.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct CircuitSnapshot {
+    /// The circuit's name.
+    pub name: String,
+    /// Its state.
+    pub state: CircuitState,
+    /// How long it has been in that state.
+    pub age: Duration,
+    /// Why it came to that state.
+    pub cause: Cause,
+    /// The time until the next probe, while it is open.
+    pub retry_after: Option<Duration>,
+    /// The counted outcomes in the window.
+    pub calls: u64,
+    /// The failures among them.
+    pub failures: u64,
+    /// The slow calls among them.
+    pub slow: u64,
+    /// How often its state has changed.
+    pub state_changes: u64,
+    /// The keys that have a circuit of their own.
+    pub keys: u64,
+    keys_by_state: [u64; CircuitState::ALL.len()],
+}
+
+/// A bulkhead, with all its keys.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BulkheadSnapshot {
+    /// The bulkhead's name.
+    pub name: String,
+    /// Its limit, which is below `concurrency` while an adaptive bulkhead holds back.
+    pub limit: u32,
+    /// The slots in use.
+    pub in_flight: u64,
+    /// The attempts that wait for one.
+    pub queued: u64,
+    /// The keys that have a bulkhead of their own.
+    pub keys: u64,
+}
+
+/// A rate limit.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RateLimitSnapshot {
+    /// The limit's name.
+    pub name: String,
+    /// The tokens there are for calls without a key. It is negative after a call has used more than there was.
+    pub tokens: f64,
+    /// The attempts that wait for tokens, under any key.
+    pub queued: u64,
+    /// The keys that have a limit of their own.
+    pub keys: u64,
+}
+
+impl Registry {
+    /// Every policy and state, with its counts.
+    pub fn snapshot(&self) -> Snapshot {
+        let (policies, circuits, bulkheads, rate_limits) = {
+            let live = &self.books().live;
+            (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all())
+        };
+        Snapshot {
+            policies: policies.iter().map(|lanes| PolicySnapshot::of(lanes)).collect(),
+            circuits: circuits.iter().map(|family| CircuitSnapshot::of(family)).collect(),
+            bulkheads: bulkheads.iter().map(|family| BulkheadSnapshot::of(family)).collect(),
+            rate_limits: rate_limits.iter().filter_map(|family| RateLimitSnapshot::of(family)).collect(),
+        }
+    }
+}
+
+impl Snapshot {
+    /// The policy of this name.
+    pub fn policy(&self, name: &str) -> Option<&PolicySnapshot> {
+        find(&self.policies, name, |policy| &policy.name)
+    }
+
+    /// The circuit of this name.
+    pub fn circuit(&self, name: &str) -> Option<&CircuitSnapshot> {
+        find(&self.circuits, name, |circuit| &circuit.name)
+    }
+
+    /// The bulkhead of this name.
+    pub fn bulkhead(&self, name: &str) -> Option<&BulkheadSnapshot> {
+        find(&self.bulkheads, name, |bulkhead| &bulkhead.name)
+    }
+
+    /// The rate limit of this name.
+    pub fn rate_limit(&self, name: &str) -> Option<&RateLimitSnapshot> {
+        find(&self.rate_limits, name, |limit| &limit.name)
+    }
+}
+
+fn find<'a, T>(sorted: &'a [T], name: &str, name_of: impl Fn(&T) -> &str) -> Option<&'a T> {
+    sorted.binary_search_by(|item| name_of(item).cmp(name)).ok().map(|index| &sorted[index])
+}
+
+impl PolicySnapshot {
+    fn of(lanes: &Lanes) -> Self {
+        let plan = lanes.plan();
+        let totals = plan.account.tally.totals();
+        let [succeeded, failed, cancelled] =
+            [Counter::Succeeded, Counter::Failed, Counter::Cancelled].map(|c| totals.get(c));
+        let rejected = RejectionKind::ALL.into_iter().map(|kind| totals.get(Counter::Rejected(kind))).sum();
+        Self {
+            name: plan.account.name.to_string(),
+            circuit: plan.states.circuit.as_ref().map(|binding| binding.name.to_string()),
+            bulkhead: plan.states.bulkhead.as_ref().map(|binding| binding.name.to_string()),
+            rate_limit: plan.states.rate_limit.as_ref().map(|binding| binding.name.to_string()),
+            calls: succeeded + failed + rejected + cancelled,
+            succeeded,
+            failed,
+            rejected,
+            cancelled,
+            attempts: totals.get(Counter::Attempt),
+            timeouts: totals.get(Counter::Timeout),
+            retries: totals.get(Counter::Retry),
+            hedges: totals.get(Counter::Hedge),
+            fallbacks: totals.get(Counter::Fallback),
+            budget: plan.balance(),
+            totals,
+        }
+    }
+
+    /// The calls that ended in a rejection of this kind.
+    pub fn rejected_as(&self, kind: RejectionKind) -> u64 {
+        self.totals.get(Counter::Rejected(kind))
+    }
+
+    /// The calls whose retries stopped for this reason.
+    pub fn retries_stopped_by(&self, reason: StopReason) -> u64 {
+        self.totals.get(Counter::Stopped(reason))
+    }
+}
+
+impl CircuitSnapshot {
+    fn of(family: &Family<Breaker>) -> Self {
+        let status = family.whole.status(clock::now());
+        let mut keys_by_state = [0; CircuitState::ALL.len()];
+        family.for_each(|key, circuit| keys_by_state[circuit.state() as usize] += u64::from(key.is_some()));
+        Self {
+            name: family.name.to_string(),
+            state: status.state,
+            age: status.age,
+            cause: status.cause,
+            retry_after: status.retry_after,
+            calls: status.window.calls,
+            failures: status.window.failures,
+            slow: status.window.slow,
+            state_changes: status.changes,
+            keys: keys_by_state.iter().sum(),
+            keys_by_state,
+        }
+    }
+
+    /// The keys whose circuit is in this state.
+    pub fn keys_in(&self, state: CircuitState) -> u64 {
+        self.keys_by_state[state as usize]
+    }
+}
+
+impl BulkheadSnapshot {
+    fn of(family: &Family<Slots>) -> Self {
+        let limit = family.whole.status().limit;
+        let mut snapshot = Self { name: family.name.to_string(), limit, in_flight: 0, queued: 0, keys: 0 };
+        family.for_each(|key, bulkhead| {
+            let status = bulkhead.status();
+            snapshot.in_flight += status.in_flight;
+            snapshot.queued += status.queued;
+            snapshot.keys += u64::from(key.is_some());
+        });
+        snapshot
+    }
+}
+
+impl RateLimitSnapshot {
+    fn of(family: &Family<Limiter>) -> Option<Self> {
+        let tokens = family.whole.status()?.tokens;
+        let mut snapshot = Self { name: family.name.to_string(), tokens, queued: 0, keys: 0 };
+        family.for_each(|key, limit| {
+            snapshot.queued += limit.status().map_or(0, |status| status.queued);
+            snapshot.keys += u64::from(key.is_some());
+        });
+        Some(snapshot)
+    }
+}

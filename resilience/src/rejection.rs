@@ -1,0 +1,176 @@
+//! The error of a call that a policy refused or cut short.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+/// Why a call was refused or cut short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RejectionKind {
+    /// The circuit is open, has no probe to spare, or is still ramping up.
+    CircuitOpen,
+    /// The bulkhead's queue is full, or no slot came free within `max_wait`.
+    BulkheadFull,
+    /// The rate limit lacks the tokens.
+    RateLimited,
+    /// The attempt ran past its `timeout`.
+    TimedOut,
+    /// The call ran past its `deadline`.
+    DeadlineExceeded,
+    /// Nothing defines the policy or the rate limit that the call refers to.
+    UnknownPolicy,
+    /// The `chaos` options failed the attempt on purpose.
+    Injected,
+}
+
+impl RejectionKind {
+    pub(crate) const ALL: [Self; 7] = [
+        Self::CircuitOpen,
+        Self::BulkheadFull,
+        Self::RateLimited,
+        Self::TimedOut,
+        Self::DeadlineExceeded,
+        Self::UnknownPolicy,
+        Self::Injected,
+    ];
+
+    /// The kind as logs and metrics spell it, such as `circuit_open`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::CircuitOpen => "circuit_open",
+            Self::BulkheadFull => "bulkhead_full",
+            Self::RateLimited => "rate_limited",
+            Self::TimedOut => "timed_out",
+            Self::DeadlineExceeded => "deadline_exceeded",
+            Self::UnknownPolicy => "unknown_policy",
+            Self::Injected => "injected",
+        }
+    }
+
+    pub(crate) fn is_timeout(self) -> bool {
+        matches!(self, Self::TimedOut | Self::DeadlineExceeded)
+    }
+}
+
+/// A call that a policy refused or cut short. It enters your own error type through `From`.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Rejection(Details);
+
+/// The source of every [`Rejection`]. `#[error(transparent)]` hides the rejection itself from a walk of the source
+/// chain, but not its source.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Details {
+    pub kind: RejectionKind,
+    name: Arc<str>,
+    retry_after: Option<Duration>,
+}
+
+impl Rejection {
+    pub(crate) fn new(kind: RejectionKind, name: Arc<str>, retry_after: Option<Duration>) -> Self {
+        Self(Details { kind, name, retry_after })
+    }
+
+    /// The rejection in an error's source chain, however it is wrapped.
+    ///
+    /// ```
+    /// # use resilience::{Rejection, RejectionKind};
+    /// fn is_open(error: &std::io::Error) -> bool {
+    ///     Rejection::find(error).is_some_and(|rejection| rejection.kind() == RejectionKind::CircuitOpen)
+    /// }
+    /// ```
+    pub fn find(error: &(dyn Error + 'static)) -> Option<Self> {
+        sources(error).find_map(|link| link.downcast_ref().cloned().map(Self))
+    }
+
+    /// Why the call was refused or cut short.
+    pub fn kind(&self) -> RejectionKind {
+        self.0.kind
+    }
+
+    /// The name of the circuit, bulkhead, rate limit or policy that did it.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The time until a call may be admitted, where that is known.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.retry_after
+    }
+}
+
+/// An error and its sources, with the payloads of `io::Error`s, which `source` skips.
+pub(crate) fn sources<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    /// A chain may be a cycle.
+    const LONGEST: usize = 64;
+    let next = |link: &&'a (dyn Error + 'static)| match link.downcast_ref::<io::Error>() {
+        Some(io) => io.get_ref().map(|payload| payload as _),
+        None => (*link).source(),
+    };
+    std::iter::successors(Some(error), next).take(LONGEST)
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = self.name();
+        match self.kind() {
+            RejectionKind::CircuitOpen => write!(f, "circuit `{name}` is open"),
+            RejectionKind::BulkheadFull => write!(f, "bulkhead `{name}` is full"),
+            RejectionKind::RateLimited => write!(f, "rate limit `{name}` is exceeded"),
+            RejectionKind::TimedOut => write!(f, "an attempt of `{name}` timed out"),
+            RejectionKind::DeadlineExceeded => write!(f, "a call of `{name}` ran past its deadline"),
+            RejectionKind::UnknownPolicy => write!(f, "nothing defines `{name}`"),
+            RejectionKind::Injected => write!(f, "chaos failed an attempt of `{name}`"),
+        }?;
+        self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:.1?}"))
+    }
+}
+
+impl fmt::Debug for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { kind, name, retry_after } = &self.0;
+        f.debug_struct("Rejection").field("kind", kind).field("name", name).field("retry_after", retry_after).finish()
+    }
+}
+
+impl Error for Rejection {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(&self.0)
+    }
+}
+
+impl fmt::Display for Details {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.kind.as_str())
+    }
+}
+
+impl Error for Details {}
+
+impl From<Rejection> for io::Error {
+    fn from(rejection: Rejection) -> Self {
+        let kind = if rejection.kind().is_timeout() { io::ErrorKind::TimedOut } else { io::ErrorKind::Other };
+        Self::new(kind, rejection)
+    }
+}
+
+/// An error type that a [`Rejection`] can become. It exists for its message.
+#[diagnostic::on_unimplemented(
+    message = "the error type `{Self}` cannot hold a `Rejection`",
+    label = "a call that is refused or times out has to be returned as this type",
+    note = "add a variant such as `Rejected(#[from] resilience::Rejection)`, or implement `From<resilience::Rejection>`",
+    note = "or return `anyhow::Error`, `Box<dyn Error>` or `io::Error`, which hold one already",
+    note = "or convert it yourself with the `on_reject` option: `on_reject = |rejection| ...`"
+)]
+pub trait FromRejection {
+    /// Converts the rejection.
+    fn from_rejection(rejection: Rejection) -> Self;
+}
+
+#[diagnostic::do_not_recommend]
+impl<E: From<Rejection>> FromRejection for E {
+    fn from_rejection(rejection: Rejection) -> Self {
+        rejection.into()
+    }
+}

@@ -1,0 +1,7 @@
+//! When to try again: how long to wait, and whether retries still help.
+
+mod backoff;
+mod budget;
+
+pub(crate) use backoff::wait;
+pub(crate) use budget::{Allowance, Budget};

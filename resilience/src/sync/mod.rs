@@ -1,0 +1,78 @@
+//! What the mechanisms share between threads. This crate's unit tests swap in loom's primitives, so that its models
+//! run the real code.
+
+mod queue;
+mod striped;
+
+use std::sync::PoisonError;
+use std::task::Waker;
+
+#[cfg(test)]
+use loom::sync as primitives;
+#[cfg(not(test))]
+use std::sync as primitives;
+
+pub(crate) use primitives::MutexGuard;
+pub(crate) use primitives::atomic::{AtomicU64, Ordering};
+pub(crate) use queue::{Queue, WaiterId};
+pub(crate) use striped::{Stripe, Striped};
+
+/// A mutex under which no user code runs, so that poison means nothing.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(primitives::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(primitives::Mutex::new(value))
+    }
+
+    #[inline]
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Work that runs user code (listeners, wakers), put off until this is dropped. Declare it before taking a lock.
+#[derive(Default)]
+pub(crate) struct Deferred(Vec<Box<dyn FnOnce()>>);
+
+impl Deferred {
+    pub fn push(&mut self, work: impl FnOnce() + 'static) {
+        self.0.push(Box::new(work));
+    }
+
+    pub fn wake(&mut self, wakers: Wakers) {
+        if wakers.last.is_some() {
+            self.push(move || drop(wakers));
+        }
+    }
+}
+
+impl Drop for Deferred {
+    fn drop(&mut self) {
+        self.0.drain(..).for_each(|work| work());
+    }
+}
+
+/// Tasks to wake when this is dropped. Declare it before taking a lock.
+#[derive(Default)]
+pub(crate) struct Wakers {
+    /// Spares the usual case, a single task, an allocation.
+    last: Option<Waker>,
+    earlier: Vec<Waker>,
+}
+
+impl Wakers {
+    pub fn push(&mut self, waker: Waker) {
+        self.earlier.extend(self.last.replace(waker));
+    }
+}
+
+impl Drop for Wakers {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(last) = self.last.take() {
+            self.earlier.drain(..).chain([last]).for_each(Waker::wake);
+        }
+    }
+}
