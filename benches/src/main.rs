@@ -1,0 +1,66 @@
+//! What a call through `resilience` costs in time and memory, beside its peers.
+//!
+//! ```text
+//! cargo run --release --manifest-path benches/Cargo.toml [-- FILTER]
+//! ```
+//!
+//! Runs the works whose names contain `FILTER` and prints Markdown tables. Fails if one of our successful calls
+//! allocates, or if a circuit's memory grows with its calls.
+
+mod allocator;
+mod contender;
+mod dependency;
+mod memory;
+mod ours;
+mod peers;
+mod report;
+mod timing;
+mod work;
+
+use std::process::ExitCode;
+
+use report::Report;
+use work::WORKS;
+
+fn main() -> ExitCode {
+    let filter = std::env::args().nth(1).unwrap_or_default();
+    let works: Vec<_> = WORKS.iter().filter(|work| work.name.contains(&filter)).collect();
+    if works.is_empty() {
+        let names: Vec<_> = WORKS.iter().map(|work| work.name).collect();
+        eprintln!("no work's name contains {filter:?}; the works are: {}", names.join(", "));
+        return ExitCode::FAILURE;
+    }
+
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_time().build().expect("a tokio runtime");
+    let _context = runtime.enter();
+
+    let mut report = Report::start();
+    let mut faults = Vec::new();
+    for work in works {
+        let mut contenders = (work.ours)();
+        let ours = contenders.len();
+        contenders.extend((work.baselines)());
+
+        report.times(work, &contenders, &timing::measure(&contenders), ours);
+
+        for (index, contender) in contenders.iter().enumerate().filter(|(_, contender)| contender.succeeds()) {
+            let footprint = memory::footprint(contender);
+            report.footprint(work, contender, &footprint);
+            if index < ours && footprint.allocates() {
+                faults.push(format!("{}, {}: a successful call allocates", work.name, contender.name));
+            }
+        }
+
+        if let Some(measure) = work.growth {
+            let growth = measure();
+            report.growth(work, &growth);
+            faults.extend(growth.fault.map(str::to_owned));
+        }
+    }
+    report.finish();
+
+    for fault in &faults {
+        eprintln!("error: {fault}");
+    }
+    if faults.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,173 @@
+//! Everything that calls `resilience`: each work through the attribute and through the builder.
+
+use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Retry, resilient};
+
+use crate::contender::{Caller, Contender, leak};
+use crate::dependency::{Request, Unavailable, serve};
+use crate::work::{CONCURRENCY, DEADLINE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
+
+#[derive(Clone, Copy, Debug, thiserror::Error, Classify)]
+enum Error {
+    #[error("the dependency is unavailable")]
+    #[classify(transient)]
+    Unavailable,
+    #[error("the call was rejected")]
+    #[classify(permanent)]
+    Rejected,
+}
+
+impl From<Unavailable> for Error {
+    fn from(_: Unavailable) -> Self {
+        Self::Unavailable
+    }
+}
+
+impl From<Rejection> for Error {
+    fn from(_: Rejection) -> Self {
+        Self::Rejected
+    }
+}
+
+pub fn card() -> Vec<Contender> {
+    both(card_call, card_policy("card"))
+}
+
+pub fn full() -> Vec<Contender> {
+    #[resilient(
+        retry(max = RETRIES),
+        circuit,
+        bulkhead(concurrency = CONCURRENCY),
+        timeout = TIMEOUT,
+        deadline = DEADLINE
+    )]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, card_policy("full").timeout(TIMEOUT).deadline(DEADLINE))
+}
+
+pub fn closed_circuit() -> Vec<Contender> {
+    #[resilient(circuit)]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("closed_circuit").circuit(Circuit::new()))
+}
+
+pub fn open_circuit() -> Vec<Contender> {
+    #[resilient(circuit(open_for = OPEN_FOR))]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    let policy = Policy::builder("open_circuit").circuit(Circuit::new().open_for(OPEN_FOR));
+    both(call, policy).into_iter().map(Contender::tripped).collect()
+}
+
+pub fn retry() -> Vec<Contender> {
+    #[resilient(retry(max = RETRIES))]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("retry").retry(Retry::new().max(RETRIES)))
+}
+
+pub fn bulkhead() -> Vec<Contender> {
+    #[resilient(bulkhead(concurrency = CONCURRENCY))]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("bulkhead").bulkhead(Bulkhead::new().concurrency(CONCURRENCY)))
+}
+
+pub fn timeout() -> Vec<Contender> {
+    #[resilient(timeout = TIMEOUT)]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("timeout").timeout(TIMEOUT))
+}
+
+pub fn rate_limit() -> Vec<Contender> {
+    #[resilient(rate_limit(rate = RATE))]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("rate_limit").rate_limit(RateLimit::new().rate(RATE)))
+}
+
+pub fn keyed_attribute() -> Vec<Contender> {
+    #[resilient(retry(max = RETRIES), circuit, bulkhead(concurrency = CONCURRENCY), key = tenant)]
+    async fn call(tenant: &str, request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    over_known_keys(call)
+}
+
+pub fn keyed_builder() -> Vec<Contender> {
+    let policy = build(card_policy("keyed"));
+    over_known_keys(move |tenant, request| policy.run(move || serve::<Error>(request)).key(tenant))
+}
+
+pub fn unkeyed_attribute() -> Vec<Contender> {
+    vec![Contender::new("no key", card_call)]
+}
+
+pub fn unkeyed_builder() -> Vec<Contender> {
+    vec![through_builder("no key", card_policy("unkeyed"))]
+}
+
+/// A circuit that no other contender has used.
+pub fn lone_circuit() -> Contender {
+    through_builder("lone circuit", Policy::builder("lone_circuit").circuit(Circuit::new()))
+}
+
+/// The card, with a key for each request id.
+pub fn new_key_each_call() -> Contender {
+    let policy = build(card_policy("new_keys"));
+    Contender::new("new keys", move |request: Request| async move {
+        let tenant = tenant_name(request.id);
+        policy.run(|| serve::<Error>(request)).key(tenant.as_str()).await
+    })
+}
+
+#[resilient(retry(max = RETRIES), circuit, bulkhead(concurrency = CONCURRENCY))]
+async fn card_call(request: Request) -> Result<u32, Error> {
+    serve(request).await
+}
+
+fn card_policy(name: &'static str) -> PolicyBuilder {
+    Policy::builder(name)
+        .retry(Retry::new().max(RETRIES))
+        .circuit(Circuit::new())
+        .bulkhead(Bulkhead::new().concurrency(CONCURRENCY))
+}
+
+fn both(annotated: impl Caller, policy: PolicyBuilder) -> Vec<Contender> {
+    vec![Contender::new("attribute", annotated), through_builder("builder", policy)]
+}
+
+fn through_builder(name: &'static str, policy: PolicyBuilder) -> Contender {
+    let policy = build(policy);
+    Contender::new(name, move |request: Request| policy.run(move || serve::<Error>(request)))
+}
+
+fn build(policy: PolicyBuilder) -> &'static Policy {
+    leak(policy.build().expect("a valid policy"))
+}
+
+fn over_known_keys<F>(call: impl Fn(&'static str, Request) -> F + Copy + Send + Sync + 'static) -> Vec<Contender>
+where
+    F: Future<Output = Result<u32, Error>>,
+{
+    let tenants: &[String; 1_000] = leak(std::array::from_fn(|id| tenant_name(id as u32)));
+    vec![
+        Contender::new("1 key", move |request: Request| call(&tenants[0], request)),
+        Contender::new("1,000 keys", move |request: Request| {
+            call(&tenants[request.id as usize % tenants.len()], request)
+        }),
+    ]
+}
+
+fn tenant_name(id: u32) -> String {
+    format!("tenant-{id}")
+}

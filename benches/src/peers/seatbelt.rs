@@ -1,0 +1,88 @@
+//! Through its own `layered` services, which box nothing, with its coarse clock. The bulkhead is tokio's.
+
+use std::time::Duration;
+
+use layered::{Execute, Layer, Service};
+use seatbelt::breaker::Breaker;
+use seatbelt::retry::Retry;
+use seatbelt::timeout::Timeout;
+use seatbelt::{RecoveryInfo, ResilienceContext};
+use tick::Clock;
+use tokio::sync::Semaphore;
+
+use super::tokio::{in_slot, slots};
+use crate::contender::{Contender, leak};
+use crate::dependency::{Request, Unavailable, serve};
+use crate::work::{DEADLINE, RETRIES, TIMEOUT};
+
+type Outcome = Result<u32, Unavailable>;
+type Context = ResilienceContext<Request, Outcome>;
+
+trait Stack: Service<Request, Out = Outcome> + 'static {}
+impl<S: Service<Request, Out = Outcome> + 'static> Stack for S {}
+
+pub fn card() -> Contender {
+    contender(card_around(&context(), Execute::new(serve)))
+}
+
+pub fn full() -> Contender {
+    let context = &context();
+    contender(timeout(context, DEADLINE, card_around(context, timeout(context, TIMEOUT, Execute::new(serve)))))
+}
+
+pub fn closed_circuit() -> Contender {
+    contender(circuit(&context(), Execute::new(serve)))
+}
+
+fn contender(stack: impl Stack) -> Contender {
+    let stack = leak(stack);
+    Contender::new("seatbelt", move |request| stack.execute(request))
+}
+
+fn context() -> Context {
+    let clock = Clock::new_tokio().with_fast_instant(true);
+    let context = ResilienceContext::new(&clock);
+    // Arming the clock's earliest timer wakes its driver on another thread. As in a busy service, keep an earlier one.
+    tokio::spawn(async move {
+        loop {
+            clock.delay(TIMEOUT / 2).await;
+        }
+    });
+    context
+}
+
+fn card_around<S: Stack>(context: &Context, inner: S) -> impl Stack + use<S> {
+    Retry::layer("retry", context)
+        .max_retry_attempts(RETRIES)
+        .clone_input()
+        .recovery_with(|outcome, _| recovery(outcome))
+        .layer(circuit(context, Bulkhead { slots: slots(), inner }))
+}
+
+fn circuit<S: Stack>(context: &Context, inner: S) -> impl Stack + use<S> {
+    Breaker::layer("circuit", context)
+        .recovery_with(|outcome, _| recovery(outcome))
+        .rejected_input_error(|_, _| Unavailable)
+        .layer(inner)
+}
+
+fn timeout<S: Stack>(context: &Context, limit: Duration, inner: S) -> impl Stack + use<S> {
+    Timeout::layer("timeout", context).timeout(limit).timeout_error(|_| Unavailable).layer(inner)
+}
+
+fn recovery(outcome: &Outcome) -> RecoveryInfo {
+    if outcome.is_ok() { RecoveryInfo::never() } else { RecoveryInfo::retry() }
+}
+
+struct Bulkhead<S> {
+    slots: &'static Semaphore,
+    inner: S,
+}
+
+impl<S: Stack> Service<Request> for Bulkhead<S> {
+    type Out = Outcome;
+
+    fn execute(&self, request: Request) -> impl Future<Output = Outcome> + Send {
+        in_slot(self.slots, move || self.inner.execute(request))
+    }
+}

@@ -1,0 +1,60 @@
+//! The works, who contends in each, and the settings that all contenders share.
+
+use std::time::Duration;
+
+use crate::contender::Contender;
+use crate::dependency::{Unavailable, serve};
+use crate::memory::{self, Growth};
+use crate::ours;
+use crate::peers::{backon, failsafe, governor, resilient, seatbelt, tokio, tower, tower_resilience};
+
+pub const RETRIES: u32 = 3;
+pub const CONCURRENCY: u32 = 100;
+pub const TIMEOUT: Duration = Duration::from_secs(2);
+pub const DEADLINE: Duration = Duration::from_secs(10);
+/// Longer than any run, so that an open circuit admits no probe.
+pub const OPEN_FOR: Duration = Duration::from_secs(3600);
+/// Calls per second; more than any contender can make, so that none is refused.
+pub const RATE: u32 = 1_000_000_000;
+
+pub struct Work {
+    pub name: &'static str,
+    pub ours: fn() -> Vec<Contender>,
+    /// Each of ours is given as a ratio to the fastest of these.
+    pub baselines: fn() -> Vec<Contender>,
+    /// What the report calls that fastest baseline.
+    pub against: &'static str,
+    pub growth: Option<fn() -> Growth>,
+}
+
+impl Work {
+    const fn new(name: &'static str, ours: fn() -> Vec<Contender>, baselines: fn() -> Vec<Contender>) -> Self {
+        Self { name, ours, baselines, against: "fastest peer", growth: None }
+    }
+
+    const fn against(self, against: &'static str) -> Self {
+        Self { against, ..self }
+    }
+
+    const fn growth(self, measure: fn() -> Growth) -> Self {
+        Self { growth: Some(measure), ..self }
+    }
+}
+
+pub const WORKS: &[Work] = &[
+    Work::new("none", Vec::new, || vec![Contender::new("unprotected", serve::<Unavailable>)]),
+    // Retry, circuit and bulkhead.
+    Work::new("card", ours::card, || vec![seatbelt::card(), resilient::card(), tower_resilience::card()]),
+    // The card, a timeout and a deadline.
+    Work::new("full", ours::full, || vec![seatbelt::full(), resilient::full(), tower_resilience::full()]),
+    Work::new("closed circuit", ours::closed_circuit, || vec![failsafe::closed_circuit(), seatbelt::closed_circuit()])
+        .growth(memory::circuit_growth),
+    Work::new("open circuit", ours::open_circuit, || vec![failsafe::open_circuit()]),
+    Work::new("retry", ours::retry, || vec![tower::retry(), backon::retry()]),
+    Work::new("bulkhead", ours::bulkhead, || vec![tokio::bulkhead()]),
+    Work::new("timeout", ours::timeout, || vec![tokio::timeout()]),
+    Work::new("rate limit", ours::rate_limit, || vec![governor::rate_limit()]),
+    // The card, with a key that it has seen before.
+    Work::new("keyed attribute", ours::keyed_attribute, ours::unkeyed_attribute).against("no key"),
+    Work::new("keyed builder", ours::keyed_builder, ours::unkeyed_builder).against("no key").growth(memory::key_growth),
+];
