@@ -22,7 +22,7 @@ use crate::clock::Time;
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{BulkheadSettings, Options};
-use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, Striped, WaiterId, Wakers};
+use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet, Striped, WaiterId, Wakers};
 
 /// A stripe is 0 while it is closed, and otherwise this plus the slots parked on it.
 const OPEN: u64 = 1;
@@ -36,7 +36,7 @@ pub(crate) struct Slots {
 struct Locked {
     ledger: Ledger,
     /// The stripes that are open.
-    open: u64,
+    open: StripeSet,
 }
 
 pub(crate) enum Acquired {

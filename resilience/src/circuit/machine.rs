@@ -117,10 +117,10 @@ impl Machine {
         }
     }
 
-    /// The time during which any number of successes can be added later, with the same result as one by one.
+    /// The time during which any number of successes can be added later, with the same result as one by one. The
+    /// newest part of the window must be a whole sample by itself, or a success that is added late might complete one.
     pub fn lease(&self) -> Option<Range<Time>> {
-        let totals = self.totals();
-        let harmless = totals.failures + totals.slow == 0 || (self.has_sample(totals) && self.excess(totals).is_none());
+        let harmless = self.has_sample(self.window.newest()) && self.excess(self.totals()).is_none();
         match self.phase {
             Phase::Closed { .. } if harmless => Some(self.window.current()),
             Phase::ForcedClosed => Some(self.window.current()),

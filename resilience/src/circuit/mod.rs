@@ -3,11 +3,13 @@
 //! All decisions are the [`Machine`]'s, under a lock. Three things are published so that the usual call needs no lock:
 //! the *gate*, which says that every call may pass; the *pause*, during which every call is refused; and the *lease*,
 //! during which a success can change nothing, so that each thread just counts it on its own stripe. Whoever takes the
-//! lock first closes the stripes and hands their counts to the machine, which therefore always decides on exact totals.
+//! lock hands the stripes' counts to the machine first. A success that races with that is picked up the next time, which
+//! is as if it had come just after.
 
 mod machine;
 #[cfg(test)]
 mod models;
+mod successes;
 mod window;
 
 use std::ops::Range;
@@ -16,6 +18,7 @@ use std::time::Duration;
 
 pub(crate) use machine::Sample;
 use machine::{Admission, Machine, ProbeId, time_left};
+use successes::Successes;
 pub(crate) use window::Totals;
 
 use crate::classify::Health;
@@ -24,10 +27,9 @@ use crate::event::{Cause, CircuitState, Event};
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{CircuitSettings, Counts, Options};
-use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, Striped};
+use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet};
 
-// The gate and the stripes hold the machine's epoch in their high half.
-const EPOCH: u64 = !0 << 32;
+// The gate holds the machine's epoch in its high half.
 /// In the gate: every call is admitted.
 const CLEAR: u64 = 1;
 /// In the gate: the circuit is open, and enforces it.
@@ -36,8 +38,6 @@ const BLOCKED: u64 = 2;
 const PER_CALL: u64 = 4;
 /// In the gate: `slow_after` is set.
 const TIMED: u64 = 8;
-/// In a stripe: successes may be counted, in the bits below this one.
-const LEASED: u64 = 1 << 31;
 
 /// The right to make one call and report its outcome.
 #[derive(Clone, Copy, Debug)]
@@ -104,8 +104,7 @@ pub(crate) struct Breaker {
     lease: Published,
     /// The length of `slow_after`. Relaxed: a call that races with a reload may use either.
     slow_after: AtomicU64,
-    /// Relaxed: each is a count of its own, changed only by read-modify-write while it is leased.
-    successes: Striped<AtomicU64>,
+    successes: Successes,
     locked: Mutex<Locked>,
     name: Arc<str>,
     keyed: bool,
@@ -114,8 +113,8 @@ pub(crate) struct Breaker {
 
 struct Locked {
     machine: Machine,
-    /// The stripes that are leased.
-    leased: u64,
+    /// The stripes that count for this epoch.
+    enrolled: StripeSet,
     changes: u64,
 }
 
@@ -136,8 +135,8 @@ impl Breaker {
             pause: Published::default(),
             lease: Published::default(),
             slow_after: AtomicU64::new(0),
-            successes: if keyed { Striped::narrow() } else { Striped::wide() },
-            locked: Mutex::new(Locked { machine, leased: 0, changes: 0 }),
+            successes: Successes::new(keyed),
+            locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0 }),
             name: name.clone(),
             keyed,
             hub: hub.clone(),
@@ -189,13 +188,10 @@ impl Breaker {
     }
 
     /// Counts a success that came no later than `time`, if that takes no decision.
-    #[inline]
+    #[inline(always)]
     pub fn count_success(&self, ticket: Ticket, stripe: Stripe, time: Time) -> bool {
-        let empty = u64::from(ticket.epoch) << 32 | LEASED;
-        let count = |word: u64| (word.wrapping_sub(empty) < LEASED - 1).then(|| word + 1);
-        self.lease.get().contains(&time)
-            && ticket.counted
-            && self.successes.get(stripe).fetch_update(Ordering::Relaxed, Ordering::Relaxed, count).is_ok()
+        // A ticket that is not counted is an open circuit's, and no stripe ever counts for such an epoch.
+        self.lease.get().contains(&time) && self.successes.count(ticket.epoch, stripe)
     }
 
     /// Hands in a ticket. Each is handed in once, or counted by [`count_success`](Self::count_success).
@@ -244,7 +240,7 @@ impl Breaker {
         Status { changes: self.locked.lock().changes, ..status }
     }
 
-    /// Runs a step of the machine on exact totals, then publishes the result and leases `stripe` too if it can.
+    /// Runs a step of the machine on exact totals, then publishes the result, and enrols `stripe` if there is a lease.
     fn decide<R>(
         &self,
         now: Time,
@@ -253,19 +249,21 @@ impl Breaker {
         step: impl FnOnce(&mut Machine) -> R,
     ) -> R {
         let mut locked = self.locked.lock();
-        let Locked { machine, leased, changes } = &mut *locked;
-        let counts = self.successes.among(*leased).map(|word| word.swap(0, Ordering::Relaxed) & (LEASED - 1));
-        machine.catch_up(counts.sum(), now);
+        let Locked { machine, enrolled, changes } = &mut *locked;
+        machine.catch_up(self.successes.collect(*enrolled), now);
 
-        let from = machine.state();
+        let (from, epoch) = (machine.state(), machine.epoch);
         let result = step(machine);
         let (to, cause) = (machine.state(), machine.cause);
 
+        if machine.epoch != epoch {
+            *enrolled = 0;
+        }
         let lease = machine.lease();
-        *leased = if lease.is_some() { *leased | stripe.map_or(0, |stripe| self.successes.bit(stripe)) } else { 0 };
+        if let (Some(stripe), Some(_)) = (stripe, &lease) {
+            self.successes.enrol(stripe, machine.epoch, enrolled);
+        }
         self.lease.set(lease);
-        let empty = gate_of(machine) & EPOCH | LEASED;
-        self.successes.among(*leased).for_each(|word| word.store(empty, Ordering::Relaxed));
         self.publish(machine);
 
         if from != to {

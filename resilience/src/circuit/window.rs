@@ -87,6 +87,14 @@ impl Window {
         }
     }
 
+    /// The outcomes that expire last, together with any that are added now.
+    pub fn newest(&self) -> Totals {
+        match self {
+            Self::Timed { buckets, .. } => buckets[0],
+            Self::Counted { totals, .. } => *totals,
+        }
+    }
+
     /// The time during which new outcomes belong with the newest.
     pub fn current(&self) -> Range<Time> {
         match *self {

@@ -10,6 +10,7 @@ use crate::circuit::Ticket;
 use crate::clock::{self, Time};
 use crate::rate_limit::{Progress, Tokens};
 use crate::rejection::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited, UnknownPolicy};
+use crate::sync::Stripe;
 use crate::timer::Timer;
 
 impl Call {
@@ -86,7 +87,7 @@ impl Call {
         if let Some(bulkhead) = self.bulkhead()
             && self.permits.slot.is_none()
         {
-            match if context::is_nested() { None } else { bulkhead.take_parked(self.lane.stripe) } {
+            match if context::is_nested() { None } else { bulkhead.take_parked(Stripe::current()) } {
                 Some(slot) => self.permits.slot = Some(slot),
                 None => self.take_slot(waker)?,
             }
@@ -198,7 +199,7 @@ impl Call {
     }
 
     fn start_clock(&mut self, now: Time) {
-        let plan = &self.lane.plan;
+        let plan = &*self.lease;
         let first_item = now.after(plan.stream.first_item.filter(|_| self.streams));
         self.started = now;
         self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 
 use super::context::{self, Frame, Notes};
-use super::lanes::{Lane, Lanes};
+use super::lanes::{Lanes, Lease};
 use super::plan::{Binding, Plan};
 use super::tally::Counter;
 use crate::bulkhead::{Slot, Slots};
@@ -82,7 +82,7 @@ pub(super) struct Permits {
 
 /// One call under a policy. It owns the permits, so it must be declared before the body's future, to outlive it.
 pub struct Call {
-    pub(super) lane: Arc<Lane>,
+    pub(super) lease: Lease,
     pub(super) members: Members,
     pub(super) permits: Permits,
     pub(super) phase: Phase,
@@ -118,15 +118,15 @@ impl Lanes {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
     #[inline]
     pub fn call(&self) -> Call {
-        Call::on(self.lane())
+        Call::on(self.lease())
     }
 }
 
 impl Call {
     #[inline]
-    pub(super) fn on(lane: Arc<Lane>) -> Self {
+    pub(super) fn on(lease: Lease) -> Self {
         Self {
-            lane,
+            lease,
             members: Members::default(),
             permits: Permits::default(),
             phase: Phase::New,
@@ -153,7 +153,7 @@ impl Call {
         fn member<S: State>(binding: &Option<Binding<S>>, key: &str, max_keys: u32) -> Option<Arc<Member<S>>> {
             binding.as_ref().and_then(|binding| binding.family.member(key, binding.named, max_keys))
         }
-        let (states, max_keys) = (&self.lane.plan.states, self.lane.plan.policy.max_keys);
+        let (states, max_keys) = (&self.lease.states, self.lease.policy.max_keys);
         if self.phase == Phase::New {
             self.members = Members {
                 circuit: member(&states.circuit, key, max_keys),
@@ -184,7 +184,7 @@ impl Call {
 
     #[inline]
     pub(crate) fn plan(&self) -> &Plan {
-        &self.lane.plan
+        &self.lease
     }
 
     #[inline]
@@ -204,7 +204,7 @@ impl Call {
 
     #[inline]
     pub(super) fn count(&self, counter: Counter) {
-        self.plan().account.tally.add(counter, self.lane.stripe);
+        self.plan().account.tally.add(counter);
     }
 
     #[inline]

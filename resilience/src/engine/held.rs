@@ -29,7 +29,7 @@ impl Call {
 
     /// A call like this one that holds nothing yet.
     pub(super) fn sibling(&self) -> Self {
-        let mut sibling = Self::on(self.lane.clone());
+        let mut sibling = Self::on(self.lease.clone());
         sibling.members = self.members.clone();
         (sibling.cost, sibling.deadline, sibling.streams) = (self.cost, self.deadline, self.streams);
         sibling.eventful = self.eventful;

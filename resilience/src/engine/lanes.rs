@@ -1,35 +1,78 @@
-//! Hands each call the current plan without a write that threads share.
+//! Hands each call the current plan without a write that threads share, and usually without any atomic write at all.
 //!
 //! A call must keep its plan alive, but one `Arc` cloned by every thread would cost more than the rest of the call. So
-//! each thread has a copy of the plan, its *lane*, and replaces it when it sees that the version has moved on. A retired
-//! plan lasts until its calls have ended and each thread has made another, so at most one per thread lingers.
+//! each thread has a copy of the plan, its *lane*, and replaces it when it sees that the version has moved on. A call
+//! that ends does not drop its reference but leaves it on the thread as a *spare*, for the next call to take.
+//!
+//! What lingers of retired plans is bounded: one lane for each thread and policy, and each thread's few spares.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use thread_local::ThreadLocal;
 
 use super::plan::{Account, Plan};
-use crate::sync::{AtomicU64, Mutex, Ordering, Stripe};
+use crate::sync::Mutex;
 
 /// Aligned so that its reference count has cache lines to itself.
 #[repr(align(128))]
-pub(super) struct Lane {
-    pub plan: Plan,
-    pub stripe: Stripe,
+struct Lane {
+    plan: Plan,
     version: u64,
 }
 
+const SPARE_SLOTS: usize = 16;
+
+thread_local! {
+    /// By version, modulo their number.
+    static SPARES: [Cell<Option<Arc<Lane>>>; SPARE_SLOTS] = const { [const { Cell::new(None) }; SPARE_SLOTS] };
+}
+
+/// Returns what was in the version's slot. A thread that is being torn down keeps nothing.
+#[inline(always)]
+fn swap_spare(version: u64, lane: Option<Arc<Lane>>) -> Option<Arc<Lane>> {
+    SPARES.try_with(|spares| spares[version as usize % SPARE_SLOTS].replace(lane)).ok()?
+}
+
+/// A call's hold on its plan. It is `None` only while it is dropped.
+#[derive(Clone)]
+pub(super) struct Lease(Option<Arc<Lane>>);
+
+impl Deref for Lease {
+    type Target = Plan;
+
+    #[inline(always)]
+    fn deref(&self) -> &Plan {
+        &self.0.as_ref().expect("a lease has its lane until it is dropped").plan
+    }
+}
+
+impl Drop for Lease {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(lane) = self.0.take() {
+            swap_spare(lane.version, Some(lane));
+        }
+    }
+}
+
 pub(crate) struct Lanes {
-    /// Changed under the lock. Relaxed: the plan itself is only ever read under the lock.
+    /// Unique among all plans, and changed under the lock. Relaxed: the plan itself is only read under the lock.
     version: AtomicU64,
     plan: Mutex<Plan>,
     lanes: ThreadLocal<RefCell<Arc<Lane>>>,
 }
 
+fn next_version() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::SeqCst)
+}
+
 impl Lanes {
     pub fn new(plan: Plan) -> Self {
-        Self { version: AtomicU64::new(0), plan: Mutex::new(plan), lanes: ThreadLocal::new() }
+        Self { version: AtomicU64::new(next_version()), plan: Mutex::new(plan), lanes: ThreadLocal::new() }
     }
 
     pub fn plan(&self) -> Plan {
@@ -43,25 +86,25 @@ impl Lanes {
     pub fn replace(&self, plan: Plan) {
         let mut current = self.plan.lock();
         *current = plan;
-        self.version.fetch_add(1, Ordering::Relaxed);
+        self.version.store(next_version(), Ordering::Relaxed);
     }
 
-    #[inline]
-    pub(super) fn lane(&self) -> Arc<Lane> {
-        if let Some(lane) = self.lanes.get() {
-            let lane = lane.borrow();
-            if lane.version == self.version.load(Ordering::Relaxed) {
-                return lane.clone();
-            }
+    #[inline(always)]
+    pub(super) fn lease(&self) -> Lease {
+        let version = self.version.load(Ordering::Relaxed);
+        Lease(Some(match swap_spare(version, None) {
+            Some(spare) if spare.version == version => spare,
+            other => self.own_lane(version, other),
+        }))
+    }
+
+    #[inline(never)]
+    fn own_lane(&self, version: u64, _evicted: Option<Arc<Lane>>) -> Arc<Lane> {
+        if let Some(lane) = self.lanes.get().map(RefCell::borrow).filter(|lane| lane.version == version) {
+            return lane.clone();
         }
-        self.renew()
-    }
-
-    #[cold]
-    fn renew(&self) -> Arc<Lane> {
-        let stripe = Stripe::of_this_thread();
         let plan = self.plan.lock();
-        let lane = Arc::new(Lane { plan: plan.clone(), stripe, version: self.version.load(Ordering::Relaxed) });
+        let lane = Arc::new(Lane { plan: plan.clone(), version: self.version.load(Ordering::Relaxed) });
         drop(plan);
         self.lanes.get_or(|| RefCell::new(lane.clone())).replace(lane.clone());
         lane

@@ -16,6 +16,7 @@ use crate::family::State;
 use crate::options::{DEFAULT_MAX_DELAY, RetrySettings};
 use crate::rejection::{Rejection, RejectionKind};
 use crate::retry;
+use crate::sync::Stripe;
 
 /// The body's result, or why there is none.
 pub(super) type Outcome<T, E> = Result<Result<T, E>, Refusal>;
@@ -298,7 +299,7 @@ impl Call {
     pub(super) fn hand_in_ticket(&mut self, health: Health) {
         let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), self.circuit()) else { return };
         let plain_success = health == Health::Success && !ticket.is_timed();
-        if !(plain_success && circuit.count_success(ticket, self.lane.stripe, clock::soon())) {
+        if !(plain_success && circuit.count_success(ticket, Stripe::current(), clock::soon())) {
             self.report(ticket, health, health != Health::Unknown);
         }
     }
@@ -308,7 +309,7 @@ impl Call {
         let Some(circuit) = self.circuit() else { return };
         let timed = may_be_slow && ticket.is_timed();
         let slow = timed && self.span().is_some_and(|(started, ended)| circuit.is_slow(ended.since(started)));
-        circuit.record(ticket, Sample { health, slow }, self.lane.stripe, clock::now);
+        circuit.record(ticket, Sample { health, slow }, Stripe::current(), clock::now);
     }
 
     pub(super) fn free_after(&mut self, judgement: Judgement) {
@@ -324,7 +325,7 @@ impl Call {
         }
         if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), self.bulkhead()) {
             let measurement = if slot.measured { self.measure(overloaded) } else { None };
-            bulkhead.release(slot, self.permits.notes.lent_as, self.lane.stripe, measurement);
+            bulkhead.release(slot, self.permits.notes.lent_as, Stripe::current(), measurement);
         }
         self.permits.notes = Notes::default();
     }

@@ -94,9 +94,18 @@ impl Tally {
         Self(Striped::wide())
     }
 
-    #[inline]
-    pub fn add(&self, counter: Counter, stripe: Stripe) {
-        self.0.get(stripe)[counter.index()].fetch_add(1, Ordering::Relaxed);
+    #[inline(always)]
+    pub fn add(&self, counter: Counter) {
+        let stripe = Stripe::current();
+        match self.0.owned(stripe).map(|counts| &counts[counter.index()]) {
+            Some(count) => count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed),
+            None => self.add_shared(counter.index(), stripe),
+        }
+    }
+
+    #[inline(never)]
+    fn add_shared(&self, index: usize, stripe: Stripe) {
+        self.0.get(stripe)[index].fetch_add(1, Ordering::Relaxed);
     }
 
     fn sum(&self, index: usize) -> u64 {

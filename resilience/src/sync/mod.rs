@@ -15,7 +15,7 @@ use std::sync as primitives;
 pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
 pub(crate) use queue::{Queue, WaiterId};
-pub(crate) use striped::{Stripe, Striped};
+pub(crate) use striped::{Stripe, StripeSet, Striped};
 
 /// A mutex under which no user code runs, so that poison means nothing.
 #[derive(Default)]

@@ -1,27 +1,73 @@
 //! One value for each of a few stripes, each on its own cache lines, so that threads don't write to each other's.
+//!
+//! The first threads to ask, one for each core and a few more, each own a stripe until they end. An owner is its stripe's
+//! only writer, so it counts with a plain load and store, which is several times faster than a locked instruction. Any
+//! further threads share a second set of stripes.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::cell::Cell;
+use std::sync::{Mutex, PoisonError};
 
 use once_cell::sync::{Lazy, OnceCell};
-use thread_local::ThreadLocal;
 
-/// A stripe for each core and for the main thread, so that workers have their own. At most 64, which fit a bit set.
-static WIDTH: Lazy<usize> = Lazy::new(|| {
+/// The stripes that threads can own. Twice as many must fit a [`StripeSet`].
+static OWNED: Lazy<usize> = Lazy::new(|| {
     let cores = std::thread::available_parallelism().map_or(8, usize::from);
-    (cores + 1).next_power_of_two().min(64)
+    (cores + 2).next_power_of_two().min(64)
 });
 
-/// A thread's stripe. Sharing one is slower, never wrong.
-#[derive(Clone, Copy, Debug)]
+pub(crate) type StripeSet = u128;
+
+/// An even stripe has one owner, and an odd one is shared. It is good only on the thread that got it.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Stripe(pub usize);
 
+const UNSET: Stripe = Stripe(usize::MAX);
+const SHARED: Stripe = Stripe(1);
+
+thread_local! {
+    static CURRENT: Cell<Stripe> = const { Cell::new(UNSET) };
+    static CLAIM: Claim = Claim::new();
+}
+
 impl Stripe {
-    pub fn of_this_thread() -> Self {
-        // A new thread inherits the entry of one that has ended, which keeps the live ones dense.
-        static STRIPES: ThreadLocal<usize> = ThreadLocal::new();
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        // Relaxed: only the uniqueness of the number matters.
-        Self(*STRIPES.get_or(|| NEXT.fetch_add(1, Ordering::Relaxed)))
+    #[inline]
+    pub fn current() -> Self {
+        Some(CURRENT.get()).filter(|stripe| *stripe != UNSET).unwrap_or_else(Self::claim)
+    }
+
+    #[cold]
+    fn claim() -> Self {
+        CURRENT.set(CLAIM.try_with(|claim| claim.0).unwrap_or(SHARED));
+        CURRENT.get()
+    }
+}
+
+/// Frees a thread's stripe when the thread ends.
+struct Claim(Stripe);
+
+/// The owned stripes that are taken, and the threads that found none. The lock also orders one owner's writes before the
+/// next one's.
+static CLAIMS: Mutex<(u64, usize)> = Mutex::new((0, 0));
+
+impl Claim {
+    fn new() -> Self {
+        let (taken, sharers) = &mut *CLAIMS.lock().unwrap_or_else(PoisonError::into_inner);
+        let free = taken.trailing_ones() as usize;
+        if free < *OWNED {
+            *taken |= 1 << free;
+            return Self(Stripe(2 * free));
+        }
+        *sharers = (*sharers + 1) % *OWNED;
+        Self(Stripe(2 * *sharers + 1))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        CURRENT.set(SHARED);
+        if self.0.0.is_multiple_of(2) {
+            CLAIMS.lock().unwrap_or_else(PoisonError::into_inner).0 &= !(1 << (self.0.0 / 2));
+        }
     }
 }
 
@@ -33,54 +79,58 @@ struct Padded<T>(T);
 pub(crate) struct Striped<T> {
     /// Allocated at first use: most of a large configuration is idle.
     stripes: OnceCell<Box<[Padded<T>]>>,
-    /// Stands in for the stripes where there is only one.
+    /// Stands in for all the stripes of a narrow one.
     single: T,
-    /// The number of stripes, a power of two, less one.
-    mask: usize,
+    wide: bool,
 }
 
 impl<T: Default> Striped<T> {
     pub fn wide() -> Self {
-        let striped = Self { mask: *WIDTH - 1, ..Self::narrow() };
+        let striped = Self { wide: true, ..Self::narrow() };
         // Loom does not see the `OnceCell`, so it would take the stripes' creation for a race.
         #[cfg(test)]
-        striped.get(Stripe(0));
+        striped.get(SHARED);
         striped
     }
 
-    /// A single stripe, for the many small states of keys.
+    /// A single, shared stripe, for the many small states of keys.
     pub fn narrow() -> Self {
-        Self { stripes: OnceCell::new(), single: T::default(), mask: 0 }
+        Self { stripes: OnceCell::new(), single: T::default(), wide: false }
     }
 
-    #[inline]
+    /// The stripe's value, if this thread is its only writer.
+    #[inline(always)]
+    pub fn owned(&self, stripe: Stripe) -> Option<&T> {
+        Some(&self.stripes.get()?.get(stripe.0).filter(|_| stripe.0.is_multiple_of(2))?.0)
+    }
+
+    #[inline(always)]
     pub fn get(&self, stripe: Stripe) -> &T {
-        match self.stripes.get().and_then(|stripes| stripes.get(stripe.0 & self.mask)) {
+        match self.stripes.get().and_then(|stripes| stripes.get(stripe.0)) {
             Some(padded) => &padded.0,
-            None if self.mask == 0 => &self.single,
+            None if !self.wide => &self.single,
             None => self.allocate(stripe),
         }
     }
 
     #[cold]
     fn allocate(&self, stripe: Stripe) -> &T {
-        &self.stripes.get_or_init(|| (0..=self.mask).map(|_| Padded::default()).collect())[stripe.0 & self.mask].0
+        &self.stripes.get_or_init(|| (0..2 * *OWNED).map(|_| Padded::default()).collect())[stripe.0].0
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         self.stripes.get().into_iter().flatten().map(|padded| &padded.0).chain([&self.single])
     }
 
-    /// The stripe, as a member of a bit set.
-    pub fn bit(&self, stripe: Stripe) -> u64 {
-        1 << (stripe.0 & self.mask)
+    /// The stripe, as a member of a set.
+    pub fn bit(&self, stripe: Stripe) -> StripeSet {
+        if self.wide { 1 << stripe.0 } else { 1 }
     }
 
-    /// The stripes in a bit set.
-    pub fn among(&self, mut bits: u64) -> impl Iterator<Item = &T> {
+    pub fn among(&self, mut set: StripeSet) -> impl Iterator<Item = &T> {
         std::iter::from_fn(move || {
-            let highest = bits.checked_ilog2()?;
-            bits ^= 1 << highest;
+            let highest = set.checked_ilog2()?;
+            set ^= 1 << highest;
             Some(self.get(Stripe(highest as usize)))
         })
     }
