@@ -76,7 +76,7 @@ pub(crate) fn soon() -> Time {
 
 /// Only a current-thread runtime can be paused, and only if some crate in the build asks for tokio's `test-util`.
 #[inline]
-fn may_be_paused() -> bool {
+pub(crate) fn may_be_paused() -> bool {
     thread_local! {
         /// The last answer on this thread, with the worker index at the time. Asking for the runtime's handle writes a
         /// shared reference count; the index is free, and changes when a thread turns to a runtime of the other kind.
