@@ -1,0 +1,13 @@
+use std::process::Command;
+
+#[test]
+fn the_circuit_stays_closed_while_the_server_is_flaky_opens_when_it_hangs_and_closes_when_it_is_back() {
+    let output = Command::new(env!("CARGO_BIN_EXE_orders")).output().unwrap();
+    let timeline = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success(), "{timeline}");
+
+    let mut rest = timeline.as_str();
+    for step in ["healthy", "flaky", "closed", "hung", "closed -> open", "open -> half-open", "half-open -> closed"] {
+        rest = rest.split_once(step).unwrap_or_else(|| panic!("no `{step}` in its turn:\n{timeline}")).1;
+    }
+}
