@@ -62,11 +62,15 @@ mod registry;
 #[doc(hidden)]
 #[path = "expansion.rs"]
 pub mod __private;
+#[cfg(feature = "config")]
+mod config;
 mod policy;
 #[cfg(feature = "testing")]
 pub mod testing;
 
 pub use classify::{Classify, Verdict};
+#[cfg(feature = "config")]
+pub use config::Config;
 pub use engine::{StopReason, attempt, remaining, settle_cost};
 pub use error::Error;
 pub use event::{Cause, CircuitState, Event, ListenerId};

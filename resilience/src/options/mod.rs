@@ -15,6 +15,8 @@ mod value;
 
 pub use check::{Entry, Finding, check_attribute};
 pub use input::{Input, constant};
+#[cfg(feature = "config")]
+pub(crate) use mistake::nearest;
 pub(crate) use set::Options;
 pub use set::Origin;
 pub(crate) use spec::{Group, Key};

@@ -122,6 +122,11 @@ impl Options {
         self.settings.iter().map(|(key, setting)| (*key, setting))
     }
 
+    /// Where the groups and the values came from.
+    pub fn origins(&self) -> impl Iterator<Item = &Origin> {
+        self.groups.values().chain(self.settings.values().map(|setting| &setting.origin))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.settings.is_empty()
     }

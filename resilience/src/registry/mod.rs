@@ -24,7 +24,9 @@ use once_cell::sync::OnceCell;
 
 pub use explain::{Explained, Explanation};
 pub use handles::{CircuitHandle, RateLimitHandle};
-pub(crate) use layer::Layer;
+pub(crate) use layer::{Layer, Loaded};
+#[cfg(feature = "config")]
+pub(crate) use layer::{StateId, fold, key_path, section};
 use live::Live;
 use model::Model;
 pub use site::{Abilities, Site};
@@ -175,8 +177,8 @@ impl Registry {
     }
 
     /// Replaces the file's layer, the overrides' or both, unless the result has a problem that the code alone has not.
-    #[expect(dead_code, reason = "for the file loader")]
-    pub(crate) fn set_layers(&self, file: Option<Layer>, overrides: Option<Layer>) -> Result<(), Error> {
+    #[cfg_attr(not(feature = "config"), expect(dead_code, reason = "only files set layers"))]
+    pub(crate) fn set_layers(&self, file: Option<Loaded>, overrides: Option<Layer>) -> Result<(), Error> {
         let mut later = Deferred::default();
         let Books { model, live } = &mut *self.books();
         let next = model.with_layers(file, overrides)?;

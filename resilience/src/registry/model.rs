@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::claims::{Claims, states_of};
-use super::layer::{Layer, StateId};
+use super::layer::{Layer, Loaded, StateId, fold, key_path, section};
 use super::recipe::{Problem, Recipe, Sources};
 use super::site::{Function, Site};
 use crate::error::Error;
@@ -24,6 +24,8 @@ struct Written {
     functions: BTreeMap<Name, Vec<Arc<Function>>>,
     built: BTreeMap<Name, Arc<Options>>,
     file: Arc<Layer>,
+    /// By folded name.
+    environment: Arc<Layer>,
     overrides: Arc<Layer>,
     /// The policies of the file that the program has asked for.
     fetched: BTreeSet<Name>,
@@ -32,6 +34,8 @@ struct Written {
 #[derive(Default)]
 pub(super) struct Model {
     written: Written,
+    /// The file's, under the environment's and the overrides'.
+    defaults: Options,
     /// One for each policy that something defines.
     recipes: BTreeMap<Name, Recipe>,
     parents: BTreeMap<Name, Name>,
@@ -55,8 +59,11 @@ impl Touched {
 }
 
 impl Written {
-    fn layers(&self) -> [&Layer; 2] {
-        [&self.file, &self.overrides]
+    /// What is said about a state outside any policy.
+    fn entries(&self, state: &StateId) -> [Option<&Options>; 3] {
+        let variables = Some(&self.environment.states).filter(|states| !states.is_empty());
+        let variables = variables.and_then(|states| states.get(&state.folded()));
+        [self.file.states.get(state), variables, self.overrides.states.get(state)]
     }
 
     fn functions(&self, name: &str) -> &[Arc<Function>] {
@@ -69,8 +76,10 @@ impl Written {
         let code = functions.iter().filter_map(|function| function.options.as_ref());
         let built = self.built.get(name).map(Arc::as_ref);
         let mut sets: Vec<&Options> = code.chain(built).chain(self.file.policies.get(name)).collect();
-        // An override changes a policy, but does not keep one alive.
+        // A variable or an override changes a policy, but does not keep one alive.
         (!sets.is_empty()).then(|| {
+            let variables = Some(&self.environment.policies).filter(|policies| !policies.is_empty());
+            sets.extend(variables.and_then(|policies| policies.get(&*fold(name))));
             sets.extend(self.overrides.policies.get(name));
             Sources { name, sets, functions }
         })
@@ -121,9 +130,11 @@ impl Model {
     }
 
     /// The same code under other layers, unless they bring a problem.
-    pub fn with_layers(&self, file: Option<Layer>, overrides: Option<Layer>) -> Result<Self, Error> {
+    pub fn with_layers(&self, loaded: Option<Loaded>, overrides: Option<Layer>) -> Result<Self, Error> {
         let mut written = self.written.clone();
-        written.file = file.map_or(written.file, Arc::new);
+        if let Some(Loaded { file, environment }) = loaded {
+            (written.file, written.environment) = (Arc::new(file), Arc::new(environment));
+        }
         written.overrides = overrides.map_or(written.overrides, Arc::new);
         written.fetched.retain(|name| written.file.policies.contains_key(name));
         let next = Self::resolve(written);
@@ -136,15 +147,17 @@ impl Model {
         }
         if !problems.is_empty() {
             // What is wrong with the code alone must not keep an operator from changing anything.
-            let bare =
-                Self::resolve(Written { file: Arc::default(), overrides: Arc::default(), ..self.written.clone() });
+            let Written { functions, built, .. } = self.written.clone();
+            let bare = Self::resolve(Written { functions, built, ..Written::default() });
             bare.problems(&bare.everything()).iter().for_each(|problem| _ = problems.remove(&problem.text));
         }
         Error::unless_empty(problems).map(|()| next)
     }
 
     fn resolve(written: Written) -> Self {
-        let mut model = Self { written, ..Self::default() };
+        let layers = [&written.file, &written.environment, &written.overrides];
+        let (defaults, _) = Options::merge(layers.into_iter().map(|layer| &layer.defaults));
+        let mut model = Self { written, defaults, ..Self::default() };
         model.refresh(model.everything().policies);
         model
     }
@@ -210,7 +223,7 @@ impl Model {
     }
 
     pub fn defaults(&self) -> &Options {
-        &self.written.file.defaults
+        &self.defaults
     }
 
     pub fn recipe(&self, name: &str) -> Option<&Recipe> {
@@ -239,7 +252,7 @@ impl Model {
     /// A state's options with the defaults filled in, and the conflicts among its definitions.
     pub fn state(&self, state: &StateId) -> (Options, Vec<String>) {
         let own = |state| {
-            let entries = self.written.layers().map(|layer| layer.states.get(state));
+            let entries = self.written.entries(state);
             Options::merge(self.claims.definitions(state).chain(entries.into_iter().flatten()))
         };
         let (mut options, conflicts) = own(state);
@@ -279,21 +292,28 @@ impl Model {
         self.state(state).0.get(Key::RATE).is_none().then(|| (origin, text()))
     }
 
-    /// The named entries of the file that nothing uses, which are probably misspelt.
+    /// The named entries and the variables that nothing uses, which are probably misspelt.
     pub fn unused_entries(&self) -> Vec<String> {
-        let Written { functions, built, file, fetched, .. } = &self.written;
+        let Written { functions, built, file, environment, fetched, .. } = &self.written;
         let is_used = |name: &Name| {
             functions.contains_key(name)
                 || built.contains_key(name)
                 || fetched.contains(name)
                 || self.children.contains_key(name)
         };
-        let policies = file.policies.keys().filter(|name| !is_used(name)).map(|name| format!("policy `{name}`"));
-        let states = file.states.keys().filter(|state| !self.claims.is_used(state)).map(StateId::to_string);
-        policies
-            .chain(states)
-            .map(|entry| format!("the file has an entry for the {entry}, which nothing uses"))
-            .collect()
+        let policies = file.policies.keys().filter(|name| !is_used(name)).map(|name| (Group::Policy, name));
+        let states = file.states.keys().filter(|state| !self.claims.is_used(state)).map(|id| (id.kind, &id.name));
+        let entries = policies.chain(states).map(|(kind, name)| key_path(&[section(kind), name]));
+        let mut unused: Vec<String> =
+            entries.map(|entry| format!("the file has the entry `{entry}`, which nothing uses")).collect();
+
+        let (mut policies, mut states) = (environment.policies.clone(), environment.states.clone());
+        self.recipes.keys().for_each(|name| drop(policies.remove(&*fold(name))));
+        self.claims.states().for_each(|state| drop(states.remove(&state.folded())));
+        let variables: BTreeSet<&Origin> =
+            policies.values().chain(states.values()).flat_map(Options::origins).collect();
+        unused.extend(variables.into_iter().map(|variable| format!("{variable} has a name that nothing uses")));
+        unused
     }
 }
 
