@@ -145,6 +145,22 @@ pub enum Event {
         /// The policy's name.
         policy: Arc<str>,
     },
+    /// A configuration took effect that differs from the last, or that follows a failure.
+    #[non_exhaustive]
+    Reloaded {
+        /// The file's path, or the format of a text.
+        source: Arc<str>,
+        /// The number of values that were set, changed or removed.
+        changes: usize,
+    },
+    /// A configuration was refused, and the last good one stays in force.
+    #[non_exhaustive]
+    ReloadFailed {
+        /// The file's path, or the format of a text.
+        source: Arc<str>,
+        /// What is wrong with it.
+        error: crate::Error,
+    },
 }
 
 impl Event {
@@ -168,6 +184,10 @@ impl Event {
             }
             Self::TimedOut { policy, rejection } => debug!(?policy, kind = rejection.kind().as_str(), "timed out"),
             Self::Fallback { policy } => trace!(?policy, "falling back"),
+            Self::Reloaded { source, changes } => info!(?source, changes, "configuration applied"),
+            Self::ReloadFailed { source, error } => {
+                tracing::error!(?source, problems = ?error.problems(), "configuration refused; the last good one stays");
+            }
         }
     }
 }
