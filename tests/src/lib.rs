@@ -10,6 +10,9 @@ use tokio::task::JoinHandle;
 use tracing::Level;
 use tracing::subscriber::DefaultGuard;
 
+#[cfg(doctest)]
+include!(concat!(env!("OUT_DIR"), "/manual.rs"));
+
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
