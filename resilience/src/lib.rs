@@ -68,6 +68,24 @@ mod policy;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+#[cfg(feature = "admin")]
+pub mod admin;
+#[cfg(feature = "axum")]
+pub mod axum;
+#[cfg(feature = "redis")]
+pub mod fleet;
+#[cfg(feature = "tonic")]
+pub mod grpc;
+#[cfg(feature = "http")]
+pub mod http;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
+#[cfg(feature = "sqlx")]
+mod sqlx;
+pub mod telemetry;
+#[cfg(feature = "tower")]
+pub mod tower;
+
 pub use classify::{Classify, Verdict};
 #[cfg(feature = "config")]
 pub use config::Config;

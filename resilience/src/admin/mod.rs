@@ -1,0 +1,1 @@
+//! An axum router and a page to see and steer a registry.

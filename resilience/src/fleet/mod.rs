@@ -1,0 +1,1 @@
+//! One quota and one circuit for a whole fleet, on Redis.

@@ -1,0 +1,1 @@
+//! The rules that every HTTP adapter shares.

@@ -1,0 +1,1 @@
+//! What sqlx's errors mean.

@@ -1,0 +1,1 @@
+//! Health, events and metrics, read from a registry when asked for.

@@ -1,0 +1,1 @@
+//! A layer for any tower service.

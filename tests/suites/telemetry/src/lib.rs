@@ -1,0 +1,1 @@
+//! Tests of metrics, events and health.
