@@ -112,6 +112,8 @@ pub struct Call {
     pub(super) eventful: bool,
     /// The last attempt that ran was a failure.
     pub(super) last_failed: bool,
+    /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
+    pub(super) excused: bool,
 }
 
 impl Lanes {
@@ -145,6 +147,7 @@ impl Call {
             is_hedge: false,
             eventful: false,
             last_failed: false,
+            excused: false,
         }
     }
 
@@ -180,6 +183,12 @@ impl Call {
     #[inline]
     pub(crate) fn set_repeat(&mut self, repeat: Repeat) {
         self.repeat = repeat;
+    }
+
+    /// While set, a timeout is neither counted nor retried. Unlike the other setters, it is for any time.
+    #[allow(dead_code, reason = "only the HTTP adapters wait for their callers")]
+    pub(crate) fn set_excused(&mut self, excused: bool) {
+        self.excused = excused;
     }
 
     #[inline]

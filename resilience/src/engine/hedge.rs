@@ -52,6 +52,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
     ) -> Poll<Ended<T, E>> {
         // Position 0 is the first attempt. A hedge that starts in this pass is polled in the next, so the task yields.
         let (mut position, mut last) = (usize::from(first.call.phase == Phase::Idle), self.running.len());
+        self.running.iter_mut().for_each(|hedge| hedge.runner.as_mut().call().excused = first.call.excused);
         while position <= last {
             let mut runner = if position == 0 { first.as_mut() } else { self.running[position - 1].runner.as_mut() };
             let Poll::Ready(outcome) = runner.as_mut().poll(cx, &mut make) else {

@@ -100,6 +100,12 @@ impl Held {
         Poll::Ready(Err(Cut(ready!(call.poll_cutoff(this.timer, cx)))))
     }
 
+    /// As [`Call::set_excused`].
+    #[allow(dead_code, reason = "only the HTTP adapters wait for their callers")]
+    pub fn set_excused(self: Pin<&mut Self>, excused: bool) {
+        self.project().call.0.set_excused(excused);
+    }
+
     /// Ends the call with the verdict on its last part.
     pub fn finish(self: Pin<&mut Self>, verdict: Verdict) {
         self.project().call.0.conclude(Judgement { verdict, refusal: None, is_error: false });

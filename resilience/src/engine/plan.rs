@@ -67,7 +67,7 @@ pub(crate) struct Plan {
     pub hedge: Option<HedgeSettings>,
     pub allowance: Option<Allowance>,
     pub stream: StreamSettings,
-    #[expect(dead_code, reason = "for the HTTP adapters")]
+    #[allow(dead_code, reason = "only the HTTP adapters read it")]
     pub http: HttpSettings,
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.

@@ -92,7 +92,7 @@ impl Call {
     #[inline]
     pub(super) fn judge_refusal(&self, refusal: Refusal) -> Judgement {
         let verdict = match refusal.kind {
-            _ if !self.has_started() => Verdict::refused(),
+            _ if !self.has_started() || self.excused => Verdict::refused(),
             RejectionKind::DeadlineExceeded => Verdict::fatal(),
             _ => Verdict::transient(),
         };
@@ -234,10 +234,15 @@ impl Call {
         });
         let falls_back = self.has_fallback && judgement.is_error && judgement.verdict.falls_back();
         if falls_back {
-            self.count(Counter::Fallback);
-            self.emit(|policy| Event::Fallback { policy });
+            self.note_fallback();
         }
         falls_back
+    }
+
+    /// Tells the counters and the listeners that the fallback runs.
+    pub(crate) fn note_fallback(&self) {
+        self.count(Counter::Fallback);
+        self.emit(|policy| Event::Fallback { policy });
     }
 
     /// Ends a call that is dropped before its result. Only a panic in its body is the dependency's fault.
