@@ -37,7 +37,7 @@ impl Call {
             return Err(UnknownPolicy.into());
         }
         let now = clock::now();
-        self.deadline = now.after(self.plan().policy.deadline);
+        self.deadline = self.deadline.min(now.after(self.plan().policy.deadline));
         Ok(now)
     }
 

@@ -39,6 +39,9 @@ const EMPTY: Frame = Frame {
     notes: Notes { lent_as: None, tokens_used: None },
 };
 
+/// The attempt number of a frame that only sets a cutoff, outside any attempt.
+const NO_ATTEMPT: u32 = u32::MAX;
+
 thread_local! {
     /// The top of the stack stands apart, so that a call that is not nested touches nothing else.
     static TOP: Cell<Frame> = const { Cell::new(EMPTY) };
@@ -72,6 +75,14 @@ impl Drop for Entered<'_> {
             TOP.set(Frame { attempt: 0, ..top });
         }
     }
+}
+
+/// Runs `code` as if in a call that ends at `cutoff`. The caller does the cutting.
+#[cfg(feature = "tonic")]
+pub(crate) fn within<R>(cutoff: Time, code: impl FnOnce() -> R) -> R {
+    let mut notes = Notes::default();
+    let _entered = enter(Frame { attempt: attempt().unwrap_or(NO_ATTEMPT), cutoff, ..EMPTY }, &mut notes);
+    code()
 }
 
 #[cold]
@@ -123,7 +134,7 @@ pub(super) fn cutoff() -> Time {
 /// }
 /// ```
 pub fn attempt() -> Option<u32> {
-    is_nested().then(|| TOP.get().attempt)
+    is_nested().then(|| TOP.get().attempt).filter(|attempt| *attempt != NO_ATTEMPT)
 }
 
 /// The time until the nearest timeout or deadline, an enclosing call's included, or `None` if there is none.

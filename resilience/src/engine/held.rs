@@ -18,6 +18,12 @@ impl Call {
         (self.holds, self.streams) = (true, streams);
     }
 
+    /// Brings the deadline forward, before a call that streams is polled or before [`Held::take`].
+    #[cfg(feature = "tonic")]
+    pub(crate) fn end_by(&mut self, deadline: Time) {
+        self.deadline = self.deadline.min(deadline);
+    }
+
     /// Whether this outcome is to be held.
     pub(super) fn hold(&mut self, judgement: Judgement) -> bool {
         let held = self.holds && judgement.verdict.is_success() && !judgement.is_error;

@@ -23,6 +23,8 @@ mod tally;
 pub(crate) use attempts::Attempts;
 pub use call::Call;
 pub(crate) use call::Repeat;
+#[cfg(feature = "tonic")]
+pub(crate) use context::within;
 pub use context::{attempt, remaining, settle_cost};
 pub(crate) use held::Held;
 pub(crate) use lanes::Lanes;

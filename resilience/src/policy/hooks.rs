@@ -13,11 +13,11 @@ use crate::rejection::{FromRejection, Rejection};
 pub struct Once;
 
 /// Marks a call whose errors are judged by their [`Classify`].
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct ByClassify;
 
 /// Marks a call whose error type is `From<Rejection>`.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct ByFrom;
 
 /// Marks a call without a fallback.

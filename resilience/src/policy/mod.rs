@@ -10,6 +10,8 @@ use std::sync::Arc;
 
 pub use builder::PolicyBuilder;
 pub use hooks::{ByClassify, ByFrom, NoFallback, Once};
+#[cfg(feature = "tower")]
+pub(crate) use hooks::{Classifier, Rejecter};
 pub use run::Run;
 pub use stream::RunStream;
 
