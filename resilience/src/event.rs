@@ -66,6 +66,8 @@ pub enum Cause {
     Forced,
     /// It was reset, or is no longer forced.
     Reset,
+    /// It is shared, and the fleet's circuit opened.
+    Fleet,
 }
 
 impl Cause {
@@ -83,6 +85,7 @@ impl Cause {
             Self::ProbesSucceeded => "probes_succeeded",
             Self::Forced => "forced",
             Self::Reset => "reset",
+            Self::Fleet => "fleet",
         }
     }
 }

@@ -1,5 +1,8 @@
 //! What everything in one registry shares.
 
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use crate::event::Events;
 use crate::random::Random;
 
@@ -7,4 +10,12 @@ use crate::random::Random;
 pub(crate) struct Hub {
     pub events: Events,
     pub random: Random,
+    /// Set when the registry joins a fleet: whether the last exchange with Redis succeeded.
+    pub fleet: OnceLock<AtomicBool>,
+}
+
+impl Hub {
+    pub fn redis_reachable(&self) -> Option<bool> {
+        self.fleet.get().map(|reachable| reachable.load(Ordering::SeqCst))
+    }
 }

@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub bulkheads: Vec<BulkheadSnapshot>,
     /// The rate limits that have a rate.
     pub rate_limits: Vec<RateLimitSnapshot>,
+    /// Whether the last exchange with Redis succeeded. `None` if the registry has joined no fleet.
+    pub redis_reachable: Option<bool>,
 }
 
 /// What a policy has done since it was first defined. A call is counted when it ends, as exactly one of `succeeded`,
@@ -88,6 +90,8 @@ pub struct CircuitSnapshot {
     pub state_changes: u64,
     /// The keys that have a circuit of their own.
     pub keys: u64,
+    /// Whether it is in step with the fleet, and not on its own counts. `None` unless it is `shared`.
+    pub in_sync: Option<bool>,
     keys_by_state: [u64; CircuitState::ALL.len()],
 }
 
@@ -119,6 +123,8 @@ pub struct RateLimitSnapshot {
     pub queued: u64,
     /// The keys that have a limit of their own.
     pub keys: u64,
+    /// Whether it gets its tokens from the fleet, and not on its own. `None` unless it is `shared`.
+    pub in_sync: Option<bool>,
 }
 
 impl Registry {
@@ -133,6 +139,7 @@ impl Registry {
             circuits: circuits.iter().map(|family| CircuitSnapshot::of(family)).collect(),
             bulkheads: bulkheads.iter().map(|family| BulkheadSnapshot::of(family)).collect(),
             rate_limits: rate_limits.iter().filter_map(|family| RateLimitSnapshot::of(family)).collect(),
+            redis_reachable: self.0.hub.redis_reachable(),
         }
     }
 }
@@ -217,6 +224,7 @@ impl CircuitSnapshot {
             slow: status.window.slow,
             state_changes: status.changes,
             keys: keys_by_state.iter().sum(),
+            in_sync: None,
             keys_by_state,
         }
     }
@@ -244,7 +252,7 @@ impl BulkheadSnapshot {
 impl RateLimitSnapshot {
     fn of(family: &Family<Limiter>) -> Option<Self> {
         let tokens = family.whole.status()?.tokens;
-        let mut snapshot = Self { name: family.name.to_string(), tokens, queued: 0, keys: 0 };
+        let mut snapshot = Self { name: family.name.to_string(), tokens, queued: 0, keys: 0, in_sync: None };
         family.for_each(|key, limit| {
             snapshot.queued += limit.status().map_or(0, |status| status.queued);
             snapshot.keys += u64::from(key.is_some());
