@@ -147,6 +147,8 @@ impl Machine {
             }
             self.enter(Phase::HalfOpen { running: Vec::new(), passed: 0 }, Cause::BreakEnded, now);
         }
+        // A ramp that refuses nothing would only hide outcomes from the window.
+        let ramp_up = self.settings.ramp_up.filter(|_| self.enforces());
         match &mut self.phase {
             Phase::HalfOpen { running, passed } => {
                 // A probe that hangs gives up its slot, though not its say.
@@ -162,7 +164,7 @@ impl Machine {
                 Admission::Probe(self.last_probe)
             }
             Phase::Closed { ramp_credit } => {
-                let progress = self.settings.ramp_up.map_or(1.0, |ramp| now.since(self.since).div_duration_f64(ramp));
+                let progress = ramp_up.map_or(1.0, |ramp| now.since(self.since).div_duration_f64(ramp));
                 *ramp_credit = ramp_credit.filter(|_| progress < 1.0).map(|credit| credit + progress.max(RAMP_FLOOR));
                 match ramp_credit {
                     Some(credit) if *credit < 1.0 => return Admission::Refused(None),
@@ -184,7 +186,7 @@ impl Machine {
             if failed || sample.slow {
                 self.failed_probes = self.failed_probes.saturating_add(1);
                 self.open(Cause::ProbeFailed, now, random);
-            } else if *passed >= self.settings.probes {
+            } else if sample.health == Health::Success && *passed >= self.settings.probes {
                 let ramp_credit = self.settings.ramp_up.map(|_| 1.0);
                 self.start_afresh(Phase::Closed { ramp_credit }, Cause::ProbesSucceeded, now);
             }
@@ -289,14 +291,14 @@ impl Machine {
         }
     }
 
-    /// Whether a key's circuit is more than a window past any break.
+    /// Whether a key's circuit is more than a window past any break, and past its ramp.
     pub fn is_idle(&self, now: Time) -> bool {
         let break_end = match (&self.phase, self.cause) {
             (Phase::Open { luck }, _) => self.since + self.break_length(*luck),
             (_, Cause::BreakEnded | Cause::ProbesSucceeded) => self.since,
             _ => return true,
         };
-        now >= break_end + self.settings.window
+        now >= break_end + self.settings.window.max(self.settings.ramp_up.unwrap_or_default())
     }
 
     fn start_afresh(&mut self, phase: Phase, cause: Cause, now: Time) {

@@ -4,18 +4,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use super::attempts::Runner;
-use super::call::{Call, Phase};
+use super::call::{Call, Phase, Refusal, Repeat};
 use super::settle::{Ended, Judgement};
 use super::tally::Counter;
 use crate::classify::{Health, Verdict};
 use crate::clock::{self, Time};
 use crate::event::Event;
-use crate::rejection::Rejection;
+use crate::rejection::{Rejection, RejectionKind};
 
 /// A call's extra attempts. Nothing is allocated until one starts.
 pub(super) struct Hedges<Fut> {
     running: Vec<Hedge<Fut>>,
     started: u32,
+    /// When the next is due, once one has been.
+    next: Option<Time>,
     /// The server has asked for a wait, so no more may start.
     stopped: bool,
 }
@@ -23,19 +25,37 @@ pub(super) struct Hedges<Fut> {
 impl<Fut> Default for Hedges<Fut> {
     #[inline(always)]
     fn default() -> Self {
-        Self { running: Vec::new(), started: 0, stopped: false }
+        Self { running: Vec::new(), started: 0, next: None, stopped: false }
     }
 }
 
 struct Hedge<Fut> {
     runner: Pin<Box<Runner<Fut>>>,
-    won: bool,
+    /// It has run, and has not won.
+    futile: bool,
 }
 
 impl<Fut> Drop for Hedge<Fut> {
     fn drop(&mut self) {
-        if !self.won {
+        if self.futile {
             self.runner.call.note_failure(true, clock::now());
+        }
+    }
+}
+
+/// One poll of all of a call's attempts. If a hedge's body panics, it makes that attempt the call's own, so that the call
+/// ends as it does when its first attempt panics.
+struct Pass<'a, Fut> {
+    hedges: &'a mut Hedges<Fut>,
+    first: Pin<&'a mut Runner<Fut>>,
+}
+
+impl<Fut> Drop for Pass<'_, Fut> {
+    fn drop(&mut self) {
+        if let Some(index) = self.hedges.running.iter().position(|hedge| hedge.runner.call.phase == Phase::Polling) {
+            let mut culprit = self.hedges.running.remove(index);
+            self.hedges.running.clear();
+            self.first.as_mut().stop().give_way_to(culprit.runner.as_mut().stop());
         }
     }
 }
@@ -44,32 +64,73 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
     #[inline(never)]
     pub fn poll(
         &mut self,
-        mut first: Pin<&mut Runner<Fut>>,
+        first: Pin<&mut Runner<Fut>>,
         cx: &mut Context<'_>,
         mut make: impl FnMut() -> Fut,
         mut classify: impl FnMut(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
     ) -> Poll<Ended<T, E>> {
-        // Position 0 is the first attempt. A hedge that starts in this pass is polled in the next, so the task yields.
-        let (mut position, mut last) = (usize::from(first.call.phase == Phase::Idle), self.running.len());
-        self.running.iter_mut().for_each(|hedge| hedge.runner.as_mut().call().excused = first.call.excused);
+        let Pass { hedges, first } = &mut Pass { hedges: self, first };
+        // Position 0 is the first attempt. A hedge that is admitted in this pass runs in the next, so the task yields.
+        let (mut position, mut last) = (usize::from(first.call.phase == Phase::Idle), hedges.running.len());
         while position <= last {
-            let mut runner = if position == 0 { first.as_mut() } else { self.running[position - 1].runner.as_mut() };
+            if position > 0
+                && let Err(refusal) = hedges.running[position - 1].launch()
+            {
+                hedges.running.remove(position - 1);
+                if hedges.are_all_over(&first.call) {
+                    // Like a retry that is refused after its backoff.
+                    return Poll::Ready(first.as_mut().call().settle_last(Err(refusal), classify, reject));
+                }
+                last -= 1;
+                continue;
+            }
+            let mut runner = if position == 0 { first.as_mut() } else { hedges.running[position - 1].runner.as_mut() };
             let Poll::Ready(outcome) = runner.as_mut().poll(cx, &mut make) else {
                 position += 1;
                 continue;
             };
             let judgement = runner.call.judge(&outcome, &mut classify);
-            let hedge = position.checked_sub(1).map(|index| self.running.remove(index));
-            if let Some(falls_back) = self.settle(first.as_mut(), hedge, judgement, cx) {
+            let hedge = position.checked_sub(1).map(|index| hedges.running.remove(index));
+            if let Some(falls_back) = hedges.settle(first.as_mut(), hedge, judgement, cx) {
                 return Poll::Ready(first.call.ended(outcome, falls_back, reject));
             }
             if position == 0 { position = 1 } else { last -= 1 }
         }
-        if first.as_mut().poll_hedge_due(cx).is_ready() {
-            self.start(first.call(), cx);
+        if hedges.poll_due(first.as_mut(), cx).is_ready() {
+            hedges.start(first.as_mut().call(), cx);
         }
         Poll::Pending
+    }
+
+    fn are_all_over(&self, first: &Call) -> bool {
+        first.phase == Phase::Idle && self.running.is_empty()
+    }
+
+    /// Ready once the next hedge is due.
+    fn poll_due(&self, mut first: Pin<&mut Runner<Fut>>, cx: &mut Context<'_>) -> Poll<()> {
+        if first.call.phase == Phase::Delayed {
+            // An injected delay has `wake_at`, and shares the timer.
+            let due = self.next.unwrap_or_else(|| first.call.hedge_due_after(first.call.started));
+            let first = first.project();
+            if clock::now() >= due {
+                return Poll::Ready(());
+            }
+            return if due < first.call.wake_at.min(first.call.cutoff) {
+                first.timer.poll_until(due, cx)
+            } else {
+                Poll::Pending
+            };
+        }
+        match self.next {
+            Some(next) if next != first.call.wake_at => {
+                // The timer is armed for it in the next pass.
+                first.as_mut().call().wake_at = next;
+                cx.waker().wake_by_ref();
+                Poll::Pending
+            }
+            _ => first.poll_hedge_due(cx),
+        }
     }
 
     /// Takes the outcome of a hedge, or else of the first attempt. If it ends the call: whether the fallback runs.
@@ -89,19 +150,19 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
             if call.may_repeat(verdict) {
                 self.start(call, cx);
             }
-            return (call.phase == Phase::Idle && self.running.is_empty()).then(|| call.finish(judgement));
+            return self.are_all_over(call).then(|| call.finish(judgement));
         }
 
         self.running.clear();
         let call = first.stop();
         if let Some(hedge) = &mut hedge {
-            hedge.won = verdict.health() != Health::Failure;
+            hedge.futile = verdict.health() == Health::Failure;
             call.give_way_to(hedge.runner.as_mut().call());
         }
         Some(call.conclude(judgement))
     }
 
-    /// Starts a hedge if it can have everything at once.
+    /// Admits a hedge if it can have everything at once.
     fn start(&mut self, first: &mut Call, cx: &mut Context<'_>) {
         let now = clock::now();
         let max = first.plan().hedge.as_ref().map_or(0, |hedge| hedge.max);
@@ -110,16 +171,38 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
             && let Some(call) = first.hedge(self.started + 1, now)
         {
             self.started += 1;
-            self.running.push(Hedge { runner: Box::pin(Runner::new(call, None)), won: false });
+            self.running.push(Hedge { runner: Box::pin(Runner::new(call, None)), futile: false });
         }
-        if first.phase != Phase::Delayed {
-            if wanted(self) { first.schedule_hedge(now) } else { first.wake_at = Time::NEVER }
-        }
+        self.next = Some(if wanted(self) { first.hedge_due_after(now) } else { Time::NEVER });
         cx.waker().wake_by_ref();
     }
 }
 
+impl<Fut> Hedge<Fut> {
+    /// Starts the attempt, unless it has started. Since it was admitted, the circuit may have opened.
+    fn launch(&mut self) -> Result<(), Refusal> {
+        let call = self.runner.as_mut().call();
+        if call.has_started() {
+            return Ok(());
+        }
+        let now = clock::now();
+        if now >= call.deadline {
+            return Err(RejectionKind::DeadlineExceeded.into());
+        }
+        call.take_permits(None)?;
+        call.start(Some(now));
+        call.count(Counter::Hedge);
+        call.emit(|policy| Event::Hedge { policy, attempt: call.attempt_number() });
+        self.futile = true;
+        Ok(())
+    }
+}
+
 impl Call {
+    fn hedge_due_after(&self, start: Time) -> Time {
+        start.after(self.plan().hedge.as_ref().and_then(|hedge| hedge.after).filter(|_| self.repeat == Repeat::Always))
+    }
+
     /// An extra attempt, already admitted.
     fn hedge(&mut self, earlier_attempts: u32, now: Time) -> Option<Self> {
         self.mark_eventful();
@@ -131,11 +214,6 @@ impl Call {
         let mut hedge = self.sibling();
         (hedge.is_hedge, hedge.phase, hedge.earlier_attempts) = (true, Phase::Tokens, earlier_attempts);
         hedge.take_permits(None).ok()?;
-        // Under `counts = "calls"` the first attempt's ticket stands for all.
-        hedge.permits.ticket.take_if(|ticket| ticket.is_per_call() && !ticket.is_probe());
-        hedge.start(Some(now));
-        self.count(Counter::Hedge);
-        self.emit(|policy| Event::Hedge { policy, attempt: hedge.attempt_number() });
         Some(hedge)
     }
 
@@ -149,6 +227,7 @@ impl Call {
 
     /// Drops this call's own attempt, and makes the winner's its own.
     fn give_way_to(&mut self, winner: &mut Self) {
+        // Under `counts = "calls"` no attempt has handed in its ticket, and any one of them stands for the call.
         let per_call = self.permits.ticket.take_if(|ticket| ticket.is_per_call());
         self.hand_in_ticket(Health::Unknown);
         self.abandon_attempt();

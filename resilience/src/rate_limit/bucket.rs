@@ -6,6 +6,7 @@ use crate::clock::{Time, nanos};
 use crate::options::RateLimitSettings;
 
 /// Amounts are in tokens times the nanoseconds of `per`, so that each nanosecond adds exactly `rate`.
+#[derive(Clone, Copy)]
 pub(super) struct Bucket {
     /// Negative after a caller has used more than it reserved.
     level: i128,
@@ -13,8 +14,8 @@ pub(super) struct Bucket {
     token: i128,
     capacity: i128,
     updated: Time,
-    /// What is left, at `updated`, of a pause that the server asked for.
-    pause: Duration,
+    /// The nanoseconds left, at `updated`, of a pause that the server asked for.
+    pause: u64,
 }
 
 impl Bucket {
@@ -22,7 +23,7 @@ impl Bucket {
     pub fn new(settings: &RateLimitSettings, now: Time) -> Option<Self> {
         let token = i128::from(nanos(settings.per));
         let (rate, capacity) = (i128::from(settings.rate?), i128::from(settings.burst?) * token);
-        Some(Self { level: capacity, rate, token, capacity, updated: now, pause: Duration::ZERO })
+        Some(Self { level: capacity, rate, token, capacity, updated: now, pause: 0 })
     }
 
     /// Takes over the balance and the pause of the bucket that this one replaces.
@@ -32,15 +33,28 @@ impl Bucket {
         self.pause = old.pause;
     }
 
-    /// If the clock has gone back, time goes on from `now`.
+    /// Adds what time has produced. Tokens that are `awaited` would have been taken as they came but for the timer's
+    /// coarseness, so they don't overflow: serve the waiters, then [`spill`](Self::spill). If the clock has gone back,
+    /// time goes on from `now`.
     #[inline]
-    pub fn advance(&mut self, now: Time) {
-        let elapsed = now.0.saturating_sub(self.updated.0);
-        self.level = (self.level + i128::from(elapsed) * self.rate).min(self.capacity);
-        if !self.pause.is_zero() {
-            self.pause = self.pause.saturating_sub(Duration::from_nanos(elapsed));
+    pub fn advance(&mut self, now: Time, awaited: bool) {
+        let mut elapsed = now.0.saturating_sub(self.updated.0);
+        if self.pause > 0 {
+            let paused = elapsed.min(self.pause);
+            (self.level, self.pause, elapsed) = (self.level_after(paused), self.pause - paused, elapsed - paused);
         }
+        self.level = if awaited { self.level + i128::from(elapsed) * self.rate } else { self.level_after(elapsed) };
         self.updated = now;
+    }
+
+    pub fn spill(&mut self) {
+        self.level = self.level.min(self.capacity);
+    }
+
+    /// The level after this many nanoseconds in which nothing is taken.
+    #[inline]
+    fn level_after(&self, elapsed: u64) -> i128 {
+        (self.level + i128::from(elapsed) * self.rate).min(self.capacity)
     }
 
     #[inline]
@@ -51,16 +65,16 @@ impl Bucket {
     #[inline]
     pub fn take(&mut self, tokens: u32) -> bool {
         let amount = i128::from(tokens) * self.token;
-        let taken = self.level >= amount && self.pause.is_zero();
+        let taken = self.level >= amount && self.pause == 0;
         self.level -= if taken { amount } else { 0 };
         taken
     }
 
-    /// The time until the bucket has produced this many tokens.
+    /// The time until the bucket has given out this many tokens. During a pause it only fills.
     pub fn wait_for(&self, tokens: u64) -> Duration {
-        let missing = i128::from(tokens).saturating_mul(self.token).saturating_sub(self.level).max(0);
+        let missing = i128::from(tokens).saturating_mul(self.token).saturating_sub(self.level_after(self.pause)).max(0);
         let wait = u64::try_from(missing.unsigned_abs().div_ceil(self.rate.unsigned_abs())).unwrap_or(u64::MAX);
-        Duration::from_nanos(wait).max(self.pause)
+        Duration::from_nanos(wait.saturating_add(self.pause))
     }
 
     /// Returns tokens, or takes more.
@@ -70,7 +84,7 @@ impl Bucket {
     }
 
     pub fn pause(&mut self, length: Duration) {
-        self.pause = self.pause.max(length);
+        self.pause = self.pause.max(nanos(length));
     }
 
     pub fn tokens(&self) -> f64 {
@@ -79,6 +93,6 @@ impl Bucket {
 
     /// Whether it is as good as new.
     pub fn is_rested(&self) -> bool {
-        self.level == self.capacity && self.pause.is_zero()
+        self.level == self.capacity && self.pause == 0
     }
 }

@@ -119,11 +119,8 @@ impl Limiter {
 
     /// `None` while nothing defines the rate.
     pub fn status(&self) -> Option<Status> {
-        let mut locked = self.0.lock();
-        let queued = locked.queue.len() as u64;
-        let bucket = locked.bucket.as_mut()?;
-        bucket.advance(clock::now());
-        Some(Status { tokens: bucket.tokens(), queued })
+        let locked = self.0.lock();
+        Some(Status { tokens: locked.preview()?.tokens(), queued: locked.queue.len() as u64 })
     }
 
     /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
@@ -132,10 +129,11 @@ impl Limiter {
     fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R) -> R {
         let mut locked = self.0.lock();
         let now = clock::now();
+        let awaited = locked.queue.len() > 0;
         if let Some(bucket) = &mut locked.bucket {
-            bucket.advance(now);
+            bucket.advance(now, awaited);
         }
-        if locked.queue.len() > 0 && locked.serve(wakers) {
+        if awaited && locked.serve(wakers) {
             locked.queue.nudge_oldest(wakers);
         }
         step(&mut locked, now, wakers)
@@ -158,6 +156,13 @@ fn weight(cost: u32) -> u64 {
 }
 
 impl Locked {
+    /// The bucket as it would be now. Reading serves nobody, so it must not move the bucket itself.
+    fn preview(&self) -> Option<Bucket> {
+        let mut bucket = self.bucket?;
+        bucket.advance(clock::now(), false);
+        Some(bucket)
+    }
+
     /// Whether anyone was served.
     fn serve(&mut self, wakers: &mut Wakers) -> bool {
         let before = self.queue.len();
@@ -174,6 +179,7 @@ impl Locked {
             self.queued_cost -= weight(cost);
             self.queue.serve(id, granted, wakers);
         }
+        self.bucket.iter_mut().for_each(Bucket::spill);
         self.queue.len() < before
     }
 }
@@ -208,9 +214,6 @@ impl State for Limiter {
     }
 
     fn is_idle(&self, _: Time) -> bool {
-        self.0.lock().bucket.as_mut().is_none_or(|bucket| {
-            bucket.advance(clock::now());
-            bucket.is_rested()
-        })
+        self.0.lock().preview().is_none_or(|bucket| bucket.is_rested())
     }
 }
