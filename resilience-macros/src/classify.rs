@@ -105,7 +105,7 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
             Some(quote!(#case { .. } => #verdict,))
         }
         (None, Some((member, ty))) => {
-            let judge = quote_spanned!(blame(ty.span())=> (&&&&&&#path::Probe::of(#error)).judge().verdict(#error));
+            let judge = quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Probe::of(#error)).judge().verdict(#error));
             Some(quote!(#case { #member: #error, .. } => #judge.unwrap_or(#otherwise),))
         }
         (None, None) => None,
@@ -133,7 +133,7 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
     quote! {
         #[automatically_derived]
         impl #parameters #path::Classify for #name #arguments #bounds {
-            #[allow(deprecated, unreachable_patterns)]
+            #[allow(deprecated)]
             fn classify(&self) -> #path::Verdict {
                 use #path::probes::*;
                 match self {

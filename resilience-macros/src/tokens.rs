@@ -4,19 +4,24 @@ use proc_macro2::{Group, Ident, Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
 use syn::Path;
 
-/// Whether the tokens may name `ident`, be it inside a format string. It errs towards yes.
+/// Whether the tokens may name the variable or type parameter `ident`, be it inside a format string. It errs towards yes.
 pub fn mentions(tokens: &TokenStream, ident: &Ident) -> bool {
     fn search(tokens: TokenStream, name: &str) -> bool {
-        tokens.into_iter().any(|token| match token {
-            TokenTree::Group(group) => search(group.stream(), name),
-            TokenTree::Ident(other) => other.to_string().trim_start_matches("r#") == name,
-            TokenTree::Literal(literal) => {
-                let text = literal.to_string();
-                let mut placeholders = text.split('{').skip(1).filter_map(|rest| rest.split('}').next());
-                placeholders
-                    .any(|inside| inside.split(|c: char| c != '_' && !c.is_alphanumeric()).any(|word| word == name))
+        let mut dots = 0;
+        tokens.into_iter().any(|token| {
+            let is_member = dots == 1;
+            dots = if matches!(&token, TokenTree::Punct(punct) if punct.as_char() == '.') { dots + 1 } else { 0 };
+            match token {
+                TokenTree::Group(group) => search(group.stream(), name),
+                TokenTree::Ident(other) => !is_member && other.to_string().trim_start_matches("r#") == name,
+                TokenTree::Literal(literal) => {
+                    let text = literal.to_string();
+                    let mut placeholders = text.split('{').skip(1).filter_map(|rest| rest.split('}').next());
+                    placeholders
+                        .any(|inside| inside.split(|c: char| c != '_' && !c.is_alphanumeric()).any(|word| word == name))
+                }
+                TokenTree::Punct(_) => false,
             }
-            TokenTree::Punct(_) => false,
         })
     }
     search(tokens.clone(), ident.to_string().trim_start_matches("r#"))

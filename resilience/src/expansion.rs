@@ -2,11 +2,14 @@
 
 use std::marker::PhantomData;
 pub use std::option::Option::{None, Some};
+use std::pin::Pin;
 pub use std::result::Result::{Err, Ok};
+use std::task::{Context, Poll};
 pub use std::time::Duration;
 pub use std::{any::type_name_of_val, pin::pin};
 
 pub use inventory::submit;
+use pin_project_lite::pin_project;
 
 pub use crate::classify::probe::{Derived, Probe, judge_result};
 pub use crate::classify::{Classify, Known, Verdict};
@@ -19,7 +22,8 @@ pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
 pub mod probes {
     pub use super::{ByClone, ByNothing};
     pub use crate::classify::probe::{
-        FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing, ViaReport, ViaSources,
+        FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing, ViaPointer, ViaPointerBound,
+        ViaPointerSources, ViaReport, ViaSources,
     };
 }
 
@@ -27,11 +31,111 @@ pub mod probes {
 #[diagnostic::on_unimplemented(
     message = "a `#[resilient]` function must return a `Result`, not `{Self}`",
     label = "not a `Result`",
-    note = "its error is how a policy learns that an attempt failed, and how it refuses a call"
+    note = "write `Result<{Self}, E>`: the error is how a policy learns of a failure, and how it refuses a call"
 )]
-pub trait IsResult {}
+pub trait IsResult {
+    /// Its [`Returns`].
+    type Returns: Default;
+}
 
-impl<T, E> IsResult for Result<T, E> {}
+#[diagnostic::do_not_recommend]
+impl<T, E> IsResult for Result<T, E> {
+    type Returns = Returns<T, E>;
+}
+
+/// The [`Returns`] of a return type. Everything that depends on that type passes through it, so that any other type
+/// than a `Result` gives one error, here.
+#[inline(always)]
+pub fn returns<R: IsResult>() -> R::Returns {
+    R::Returns::default()
+}
+
+/// Stands for `Result<T, E>`. Its methods hand back what they are given, having inferred and checked its type.
+pub struct Returns<T, E>(PhantomData<fn() -> (T, E)>);
+
+impl<T, E> Default for Returns<T, E> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(PhantomData)
+    }
+}
+
+impl<T, E> Returns<T, E> {
+    /// What an attempt came to.
+    #[inline(always)]
+    pub fn outcome<R>(&self, outcome: Result<Result<T, E>, R>) -> Result<Result<T, E>, R> {
+        outcome
+    }
+
+    /// What starts a hedged attempt.
+    #[inline(always)]
+    pub fn attempts<F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>>(&self, attempts: F) -> F {
+        attempts
+    }
+
+    /// Calls the `fallback` option.
+    #[inline(always)]
+    pub fn fallback<F, Fut>(&self, error: E, fallback: F) -> Fallback<Fut, T, E>
+    where
+        F: FnOnce(E) -> Fut,
+        Fut: IsFallback<T, E>,
+    {
+        Fallback { future: fallback(error), poll: Fut::poll }
+    }
+
+    /// What the caller gets.
+    #[inline(always)]
+    pub fn result(&self, result: Result<T, E>) -> Result<T, E> {
+        result
+    }
+}
+
+/// What a fallback returns. It exists for its message.
+#[diagnostic::on_unimplemented(
+    message = "a `fallback` must return a future of the function's own `Result<{T}, {E}>`",
+    label = "this returns `{Self}`",
+    note = "write `fallback = |error| async {{ Ok(..) }}`, or name an `async fn` that takes the error"
+)]
+pub trait IsFallback<T, E> {
+    /// Polls it.
+    fn poll(future: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T, E>>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T, E, Fut: Future<Output = Result<T, E>>> IsFallback<T, E> for Fut {
+    #[inline]
+    fn poll(future: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
+        future.poll(cx)
+    }
+}
+
+pin_project! {
+    /// A fallback's future. It asks nothing more of `Fut`, so that awaiting a wrong one gives no second error.
+    pub struct Fallback<Fut, T, E> {
+        #[pin]
+        future: Fut,
+        poll: fn(Pin<&mut Fut>, &mut Context<'_>) -> Poll<Result<T, E>>,
+    }
+}
+
+impl<Fut, T, E> Future for Fallback<Fut, T, E> {
+    type Output = Result<T, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
+        let this = self.project();
+        (this.poll)(this.future, cx)
+    }
+}
+
+/// Gives `input` to a constant that no option takes, which has drawn its error already.
+pub trait NoInput: Sized {
+    /// Never called.
+    fn input(self) -> Input<'static> {
+        Input::Other
+    }
+}
+
+impl<T> NoInput for T {}
 
 /// Fails the build, at the caller's span, if the attribute's mistake is in this entry.
 #[track_caller]
@@ -58,20 +162,29 @@ pub fn never_rejected<E>(rejection: Rejection) -> E {
     unreachable!("{rejection}, in a function that cannot be rejected")
 }
 
-/// The text of a `key`.
-#[inline]
-pub fn key<K: AsRef<str> + ?Sized>(key: &K) -> &str {
-    key.as_ref()
+/// What `key` takes. It exists for its message.
+#[diagnostic::on_unimplemented(
+    message = "a `key` must be a string, not `{Self}`",
+    label = "this is not `AsRef<str>`",
+    note = "add `.to_string()`"
+)]
+pub trait IsKey {
+    /// Its text.
+    fn text(&self) -> &str;
 }
 
-/// Calls a fallback, whose types it thereby infers and checks.
+#[diagnostic::do_not_recommend]
+impl<K: AsRef<str> + ?Sized> IsKey for K {
+    #[inline]
+    fn text(&self) -> &str {
+        self.as_ref()
+    }
+}
+
+/// The text of a `key`.
 #[inline]
-pub fn fall_back<T, E, F, Fut>(error: E, fallback: F) -> Fut
-where
-    F: FnOnce(E) -> Fut,
-    Fut: Future<Output = Result<T, E>>,
-{
-    fallback(error)
+pub fn key<K: IsKey + ?Sized>(key: &K) -> &str {
+    key.text()
 }
 
 /// Sets `next` to an argument's spare, or else to the argument itself. If the body has consumed that, the error is the
@@ -178,7 +291,6 @@ pub trait Restartable: Sized {
     fn spare(&self) -> Spare<Self>;
 }
 
-#[diagnostic::do_not_recommend]
 impl<T: Clone> Restartable for T {
     #[inline]
     fn spare(&self) -> Spare<T> {
@@ -197,7 +309,6 @@ pub trait Shareable: Sized {
     fn share(&self) -> Self;
 }
 
-#[diagnostic::do_not_recommend]
 impl<T: Clone> Shareable for T {
     #[inline]
     fn share(&self) -> T {

@@ -28,7 +28,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tokio::runtime::Handle;
 
 use crate::event::Event;
-use crate::registry::{Registry, isolation};
+use crate::registry::{CircuitHandle, Registry, isolation};
 
 /// The most events that an [`Isolation`] keeps.
 const MAX_EVENTS: usize = 100_000;
@@ -87,7 +87,9 @@ impl Isolation {
     #[track_caller]
     pub fn trip(&self, circuit: &str) {
         let Some(handle) = self.registry.circuit(circuit) else {
-            panic!("there is no circuit `{circuit}`, only {:?}", self.registry.circuits());
+            let circuits = self.registry.circuits();
+            let names: Vec<&str> = circuits.iter().map(CircuitHandle::name).collect();
+            panic!("there is no circuit `{circuit}`, only {names:?}");
         };
         handle.trip();
     }

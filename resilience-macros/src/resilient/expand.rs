@@ -14,37 +14,48 @@
 //! The body is inline and not a closure, since no closure can both lend `&mut` arguments and stay `Send`. `settle` is
 //! synchronous, so the result never lives across an await, and the body is pinned in place, so it is stored once.
 
-use proc_macro2::{Span, TokenStream};
+use proc_macro2::{Ident, Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
-use syn::{Result, Type};
+use syn::{PathArguments, Result, Type};
 
-use super::arguments::{Replay, Variable, variables};
+use super::arguments::{Replay, Variable, name_wildcards, variables};
 use super::function::{Function, rename_self};
 use super::options::Options;
 use super::site::begin_call;
-use crate::tokens::{blame, hidden, mentions, private};
+use crate::tokens::{blame, ends, hidden, mentions, private};
 
 pub fn expand(mut options: Options, mut function: Function) -> Result<TokenStream> {
+    if !options.can_hedge() && !function.is_wrapped() {
+        name_wildcards(&mut function);
+    }
     let variables = variables(&function);
     if let Some(renamed) = variables.first().filter(|first| function.rebindings.is_some() && first.name == "__self") {
         options.expressions().for_each(|code| *code = rename_self(code.clone(), &renamed.name));
     }
-    let expansion = Expansion { options: &options, output: function.output.span() };
+    let mut output = function.output.clone();
+    EraseImplTrait.visit_type_mut(&mut output);
+    let expansion = Expansion { options: &options, error: error_span(&function.output), output };
     let (rebind, attempts) = if options.can_hedge() {
         expansion.hedged(&mut function, &variables)?
     } else {
-        expansion.in_turn(&mut function, &variables)
+        expansion.in_turn(&mut function, &variables)?
     };
-    let (begin, end, ended) = (expansion.begin(), expansion.end(), hidden("ended"));
-    Ok(function.with_body(quote!(#rebind let #ended = { #begin #attempts }; #end)))
+    let (begin, end, ended) = (expansion.begin(&variables), expansion.end(), hidden("ended"));
+    // A hedged call is moved into its future, and its first place must be out of scope by then, or it takes up room.
+    let await_hedges = options.can_hedge().then(|| quote!(.await));
+    let (returns, stand_in) = (hidden("returns"), expansion.returns());
+    Ok(function
+        .with_body(quote!(let #returns = #stand_in; #rebind let #ended = { #begin #attempts } #await_hedges; #end)))
 }
 
 struct Expansion<'a> {
     options: &'a Options,
-    /// The return type, at which errors about it point.
-    output: Span,
+    /// The return type, as a body can name it.
+    output: Type,
+    /// Where errors about the error type point.
+    error: Span,
 }
 
 impl Expansion<'_> {
@@ -52,45 +63,56 @@ impl Expansion<'_> {
         private(self.options.krate.as_ref(), span)
     }
 
-    fn begin(&self) -> TokenStream {
-        let (call, site) = (hidden("call"), begin_call(self.options));
+    fn begin(&self, variables: &[Variable]) -> TokenStream {
+        let ([call, cost], site) = (["call", "cost"].map(hidden), begin_call(self.options, variables));
         let key = self.options.key.iter().map(|key| {
             let span = blame(key.span());
             let path = self.path(span);
             quote_spanned!(span=> #call.set_key(#path::key(&(#key)));)
         });
-        let cost = self.options.cost.iter();
+        let tokens = self.options.cost.iter();
         let fallback = self.options.fallback.as_ref().map(|_| quote!(#call.set_fallback();));
         quote! {
-            #[allow(unused_mut)]
             let mut #call = #site;
             #(#key)*
-            #(#call.set_cost(#cost);)*
+            #(#call.set_cost({ let #cost: ::core::primitive::u32 = #tokens; #cost });)*
             #fallback
         }
     }
 
     /// One attempt at a time: in a loop with `retry`, and otherwise once. The first part is code for before the call.
-    fn in_turn(&self, function: &mut Function, variables: &[Variable]) -> (TokenStream, TokenStream) {
+    fn in_turn(&self, function: &mut Function, variables: &[Variable]) -> Result<(TokenStream, TokenStream)> {
         let (retries, after_body) = (self.options.can_retry(), self.options.after_body());
-        let used: Vec<bool> = variables.iter().map(|variable| mentions(&function.body, &variable.name)).collect();
-        let kept: Vec<bool> =
-            variables.iter().map(|variable| retries || mentions(&after_body, &variable.name)).collect();
+        let is_kept = |variable: &Variable| retries || mentions(&after_body, &variable.name);
+        let uses: TokenStream = [&self.options.key, &self.options.cost]
+            .into_iter()
+            .flatten()
+            .chain([&after_body, &function.body])
+            .cloned()
+            .collect();
+        let is_used = |variable: &Variable| mentions(&uses, &variable.name);
         let mut replay = Replay::default();
         let mut capture = TokenStream::new();
-        if retries || kept.contains(&true) {
-            for (index, variable) in variables.iter().enumerate().filter(|(index, _)| used[*index] && kept[*index]) {
-                variable.keep(index, function, self.options.krate.as_ref(), &mut replay);
+        if retries || variables.iter().any(is_kept) {
+            for (index, variable) in variables.iter().enumerate() {
+                if retries && mentions(&function.body, &variable.name) {
+                    variable.refuse_returned_borrow(function)?;
+                }
+                if !variable.is_mutable() && !mentions(&function.body, &variable.name) {
+                    variable.carry(index, is_used(variable), function, &mut replay);
+                } else if is_kept(variable) {
+                    variable.keep(index, function, self.options.krate.as_ref(), &mut replay)?;
+                } else {
+                    variable.give(function, &mut replay);
+                }
             }
         } else {
-            // The block takes the arguments, last first, which is the order in which it will drop them. One that is
-            // not used is left alone, for the compiler to warn about.
+            // The block takes the arguments, last first, which is the order in which it will drop them.
             capture = quote!(move);
-            let taken = variables.iter().zip(used).filter(|(v, used)| *used || v.name.to_string().starts_with('_'));
-            replay.in_body.extend(taken.rev().map(|(variable, _)| variable.capture()));
+            replay.in_body.extend(variables.iter().rev().map(|variable| variable.capture(is_used(variable))));
         }
 
-        let Replay { before_call, before_scope, before_attempt, in_body, after_attempt, after_scope } = replay;
+        let Replay { before_call, before_scope, before_attempt, in_body, after_attempt, after_scope, .. } = replay;
         let [call, outcome, ended] = ["call", "outcome", "ended"].map(hidden);
         let (path, body) = (self.path(Span::call_site()), self.body(function, &capture, &in_body));
         let attempt = quote! {
@@ -103,13 +125,14 @@ impl Expansion<'_> {
             };
             #after_scope
         };
-        let (classify, reject) = (self.classify(), self.reject());
-        if retries {
-            let settle = quote!(#call.settle(#outcome, #classify, #reject));
-            (before_call, quote!(loop { #attempt if let #path::Some(#ended) = #settle { break #ended; } }))
+        let (returns, classify, reject) = (hidden("returns"), self.classify(), self.reject());
+        let arguments = quote!(#returns.outcome(#outcome), #classify, #reject);
+        let attempts = if retries {
+            quote!(loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments) { break #ended; } })
         } else {
-            (before_call, quote!(#attempt #call.settle_last(#outcome, #classify, #reject)))
-        }
+            quote!(#attempt #call.settle_last(#arguments))
+        };
+        Ok((before_call, attempts))
     }
 
     /// Attempts that may overlap, which only a closure can make.
@@ -120,63 +143,85 @@ impl Expansion<'_> {
                 variable.share(function, self.options.krate.as_ref(), &mut replay)?;
             }
         }
-        let call = hidden("call");
+        let [call, returns] = ["call", "returns"].map(hidden);
         let (body, classify, reject) =
             (self.body(function, &quote!(), &replay.in_body), self.classify(), self.reject());
-        Ok((replay.before_call, quote!(#call.run(|| #body, #classify, #reject).await)))
+        Ok((replay.before_call, quote!(#call.run(#returns.attempts(|| #body), #classify, #reject))))
     }
 
     /// The user's block as a future. A `return` that is never taken gives it its type, for `?` and for coercions.
     fn body(&self, function: &Function, capture: &TokenStream, prelude: &TokenStream) -> TokenStream {
-        let mut output = function.output.clone();
-        EraseImplTrait.visit_type_mut(&mut output);
-        let (path, body) = (self.path(Span::call_site()), &function.body);
+        let (path, body, output) = (self.path(Span::call_site()), function.block(), &self.output);
         quote!(async #capture {
             #prelude
             if false {
                 return #path::never::<#output>();
             }
-            { #body }
+            #body
         })
     }
 
+    /// The value that stands for the return type. Its call has the type's own span, or an error would come twice.
+    fn returns(&self) -> TokenStream {
+        let (path, output, (first, last)) = (self.path(Span::call_site()), &self.output, ends(&self.output));
+        let (function, arguments) = (Ident::new("__returns", first), quote_spanned!(last=> ::<#output>()));
+        quote!({ use #path::returns as #function; #function #arguments })
+    }
+
     fn classify(&self) -> TokenStream {
-        let span = blame(self.output);
-        let (path, [result, error]) = (self.path(span), ["result", "error"].map(|name| syn::Ident::new(name, span)));
+        let span = blame(self.error);
+        let (path, [result, error]) = (self.path(span), ["__result", "__error"].map(|name| Ident::new(name, span)));
         self.options.classify.clone().unwrap_or_else(|| {
             quote_spanned! {span=>
                 |#result| #path::judge_result(#result, |#error| {
                     use #path::probes::*;
-                    (&&&&&&#path::Probe::of(#error)).judge().verdict(#error)
+                    (&&&&&&&&&#path::Probe::of(#error)).judge().verdict(#error)
                 })
             }
         })
     }
 
     fn reject(&self) -> TokenStream {
-        let span = blame(self.output);
+        let span = blame(self.error);
         let path = self.path(span);
         match &self.options.on_reject {
             Some(on_reject) => on_reject.clone(),
-            None if self.options.can_reject() => quote_spanned!(span=> #path::from_rejection),
+            None if self.options.can_reject() => {
+                quote_spanned!(span=> |__rejection| #path::from_rejection(__rejection))
+            }
             None => quote!(#path::never_rejected),
         }
     }
 
     fn end(&self) -> TokenStream {
-        let [ended, result, error] = ["ended", "result", "error"].map(hidden);
-        let Some(fallback) = &self.options.fallback else { return quote!(#ended.result) };
-        let span = blame(fallback.span());
-        let path = self.path(span);
-        let call = quote_spanned!(span=> #path::fall_back(#error, #fallback).await);
+        let [returns, ended, result, error] = ["returns", "ended", "result", "error"].map(hidden);
+        let Some(fallback) = &self.options.fallback else { return quote!(#returns.result(#ended.result)) };
+        let path = self.path(Span::call_site());
+        let (first, last) = ends(fallback);
+        let receiver = Ident::new(&returns.to_string(), blame(first));
+        let arguments = quote_spanned!(blame(last)=> (#error, #fallback));
+        let call = quote_spanned!(blame(first)=> #receiver.fallback #arguments.await);
         quote! {
             let #error = match #ended.unless_fallback() {
-                #path::Ok(#result) => return #result,
+                #path::Ok(#result) => return #returns.result(#result),
                 #path::Err(#error) => #error,
             };
             #call
         }
     }
+}
+
+/// The `E` of `Result<T, E>`, or else the whole of an alias.
+fn error_span(output: &Type) -> Span {
+    if let Type::Path(path) = output
+        && let Some(last) = path.path.segments.last()
+    {
+        return match &last.arguments {
+            PathArguments::AngleBracketed(list) if list.args.len() == 2 => list.args[1].span(),
+            _ => last.ident.span(),
+        };
+    }
+    output.span()
 }
 
 /// `impl Trait` cannot be written inside a body, so it is left to inference there.

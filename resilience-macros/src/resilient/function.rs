@@ -4,7 +4,7 @@
 //! a variable with a telling name, by which the user's own block is found again, so that only that is repeated.
 
 use proc_macro2::{Delimiter, Ident, TokenStream, TokenTree};
-use quote::{ToTokens, quote};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::{Attribute, Block, Error, Local, Pat, Result, ReturnType, Signature, Stmt, Type, Visibility, braced, token};
 
@@ -43,6 +43,10 @@ impl Parse for Function {
         let contents: TokenStream = content.parse()?;
 
         let (route, body, output, rebindings) = match (&signature.asyncness, &signature.output) {
+            (Some(_), ReturnType::Type(_, output)) if matches!(**output, Type::ImplTrait(_)) => {
+                let message = "a `#[resilient]` function must return a `Result`, as in `Result<impl Trait, E>`";
+                return Err(Error::new_spanned(output, message));
+            }
             (Some(_), ReturnType::Type(_, output)) => {
                 let (route, body) = find_block(&contents, &is_instrumented).unwrap_or((Vec::new(), contents.clone()));
                 (route, body, (**output).clone(), None)
@@ -52,7 +56,8 @@ impl Parse for Function {
                 return Err(Error::new(signature.ident.span(), message));
             }
             (None, _) => inside_async_trait(&contents).ok_or_else(|| {
-                Error::new(signature.fn_token.span, "`#[resilient]` needs an `async fn`: add `async`")
+                let message = "`#[resilient]` needs an `async fn`: add `async`, and return the `Result` itself";
+                Error::new(signature.fn_token.span, message)
             })?,
         };
         Ok(Self {
@@ -71,6 +76,26 @@ impl Parse for Function {
 }
 
 impl Function {
+    /// Whether `#[async_trait]` or `#[tracing::instrument]`, above us or below, takes charge of the arguments.
+    pub fn is_wrapped(&self) -> bool {
+        let instruments =
+            |attribute: &Attribute| attribute.path().segments.last().is_some_and(|last| last.ident == "instrument");
+        !self.route.is_empty() || self.attributes.iter().any(instruments)
+    }
+
+    /// The user's block. Its own braces keep its edition's rules and make errors point at it; the empty statement keeps
+    /// them from being called unnecessary.
+    pub fn block(&self) -> TokenStream {
+        let (mut span, mut tokens) = (self.brace.span.join(), self.contents.clone());
+        for index in &self.route {
+            if let Some(TokenTree::Group(group)) = tokens.clone().into_iter().nth(*index) {
+                (span, tokens) = (group.span(), group.stream());
+            }
+        }
+        let empty = quote!(;);
+        quote_spanned!(span=> { #empty #tokens })
+    }
+
     /// The function with `body` in place of the user's block.
     pub fn with_body(self, body: TokenStream) -> TokenStream {
         fn replace(tokens: TokenStream, route: &[usize], body: TokenStream) -> TokenStream {

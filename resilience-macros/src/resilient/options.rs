@@ -39,16 +39,14 @@ impl Parse for Options {
             let code = |example| value(example).map(|value| Some(value.into_token_stream()));
             match word.to_string().as_str() {
                 "policy" => options.policy = Some(value("\"payments\"")?),
-                "crate" => options.krate = Some(syn::parse2(value("my_crate::resilience")?.into_token_stream())?),
+                "crate" => options.krate = Some(parse_crate(value("my_crate::resilience")?)?),
                 "key" => options.key = code("tenant")?,
                 "cost" => options.cost = code("items.len() as u32")?,
                 "classify" => options.classify = code("|result| Verdict::transient()")?,
                 "on_reject" => options.on_reject = code("MyError::Unavailable")?,
                 "fallback" => options.fallback = code("|_| cached(id)")?,
                 _ if input.peek(token::Paren) => options.parse_group(word, input)?,
-                _ => {
-                    options.entries.push(Entry { word: word.clone(), inner: None, value: parse_constant(word, input)? })
-                }
+                _ => options.entries.push(Entry { word: word.clone(), inner: None, value: parse_value(word, input)? }),
             }
             Ok(())
         })?;
@@ -85,19 +83,9 @@ fn parse_value(word: &Ident, input: ParseStream<'_>) -> Result<Option<Expr>> {
     input.parse().map(Some)
 }
 
-/// The value of an option of the table, which must be known at compile time.
-fn parse_constant(word: &Ident, input: ParseStream<'_>) -> Result<Option<Expr>> {
-    let value = parse_value(word, input)?;
-    if let Some(Expr::Path(path)) = &value
-        && let Some(name) = path.path.get_ident().filter(|name| name.to_string().starts_with(char::is_lowercase))
-    {
-        let message = format!(
-            "`{word}` takes a literal or a constant: write \"{name}\" in quotes if it is text; for a value that is known \
-             only at run time, use `Policy::builder`"
-        );
-        return Err(Error::new(name.span(), message));
-    }
-    Ok(value)
+fn parse_crate(value: Expr) -> Result<Path> {
+    let message = "`crate` takes a path without quotes, as in `crate = my_crate::resilience`";
+    syn::parse2(value.to_token_stream()).map_err(|_| Error::new_spanned(value, message))
 }
 
 impl Options {
@@ -105,7 +93,7 @@ impl Options {
         let content;
         parenthesized!(content in input);
         let inner_words = parse_list(&content, |inner, input| {
-            let value = parse_constant(inner, input)?;
+            let value = parse_value(inner, input)?;
             self.entries.push(Entry { word: word.clone(), inner: Some(inner.clone()), value });
             Ok(())
         })?;
@@ -129,7 +117,7 @@ impl Options {
         Ok(())
     }
 
-    pub fn word(&self, word: &str) -> Option<&Ident> {
+    fn word(&self, word: &str) -> Option<&Ident> {
         self.words.iter().find(|given| *given == word)
     }
 

@@ -1,20 +1,25 @@
 //! The `static` that tells the registry about the function, and the constant that checks its options.
 
 use proc_macro2::{Span, TokenStream};
-use quote::{quote, quote_spanned};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Expr, Lit, UnOp};
 
+use super::arguments::Variable;
 use super::options::{Entry, Options};
-use crate::tokens::{blame, ends, private};
+use crate::tokens::{blame, ends, mentions, private};
 
 /// An expression that begins a call.
-pub fn begin_call(options: &Options) -> TokenStream {
+pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
     let path = private(options.krate.as_ref(), Span::call_site());
     let entries = options.entries.iter().map(|Entry { word, inner, value }| {
         let word = word.to_string();
         let inner = optional(inner.as_ref().map(ToString::to_string), &path);
-        let input = value.as_ref().map_or_else(|| quote!(#path::Input::Flag(true)), |value| input(value, options));
+        let input = match value {
+            None => quote!(#path::Input::Flag(true)),
+            Some(value) if is_run_time(value, variables) => quote!(#path::Input::Other),
+            Some(value) => input(value, options),
+        };
         quote!(#path::Entry { word: #word, inner: #inner, input: #input })
     });
     // One call for each entry, so that the call which panics is where the mistake is.
@@ -49,7 +54,23 @@ pub fn begin_call(options: &Options) -> TokenStream {
     })
 }
 
-fn optional(value: Option<impl quote::ToTokens>, path: &TokenStream) -> TokenStream {
+/// Whether the value is plainly no constant. The table then says what is wrong, which may be a misspelt `fallback`.
+fn is_run_time(value: &Expr, variables: &[Variable]) -> bool {
+    match value {
+        Expr::Group(group) => is_run_time(&group.expr, variables),
+        Expr::Closure(_) => true,
+        Expr::Path(path) => {
+            path.path.segments.last().is_some_and(|last| last.ident.to_string().starts_with(char::is_lowercase))
+        }
+        Expr::Field(field) => variables.iter().any(|variable| mentions(&field.base.to_token_stream(), &variable.name)),
+        Expr::MethodCall(call) => {
+            matches!(*call.receiver, Expr::Path(_) | Expr::Field(_)) && is_run_time(&call.receiver, variables)
+        }
+        _ => false,
+    }
+}
+
+fn optional(value: Option<impl ToTokens>, path: &TokenStream) -> TokenStream {
     value.map_or_else(|| quote!(#path::None), |value| quote!(#path::Some(#value)))
 }
 
@@ -67,7 +88,7 @@ fn input(value: &Expr, options: &Options) -> TokenStream {
             quote!(#path::Input::Words(&#array))
         }
         Expr::Array(array) => quote!(#path::Input::Wholes(&#array)),
-        _ => quote_spanned!(span=> #path::constant(&(#value)).input()),
+        _ => quote_spanned!(span=> { use #path::NoInput as _; #path::constant(&(#value)).input() }),
     }
 }
 

@@ -1,6 +1,6 @@
 //! How generated code picks the best way to judge a type, without specialization.
 //!
-//! It calls `(&&&&&&Probe::of(error)).judge()`. Method lookup strips one `&` at a time and stops at the first trait
+//! It calls `(&&&&&&&&&Probe::of(error)).judge()`. Method lookup strips one `&` at a time and stops at the first trait
 //! below whose bounds hold. The judge that it returns then gives the verdict.
 
 use std::error::Error;
@@ -23,6 +23,13 @@ impl<E: ?Sized> Probe<E> {
 /// Marks every type with `#[derive(Classify)]`, even where the derived impl's bounds do not hold.
 pub trait Derived {}
 
+/// The pointers that pass on their target's `Classify`.
+pub trait Pointer: Deref {}
+
+impl<E> Pointer for &E {}
+impl<E> Pointer for Box<E> {}
+impl<E> Pointer for std::sync::Arc<E> {}
+
 macro_rules! ladder {
     ($($(#[$doc:meta])* $step:ident for $probe:ty where [$($bound:tt)*] => $judge:ident;)*) => {$(
         $(#[$doc])*
@@ -39,9 +46,15 @@ macro_rules! ladder {
 
 ladder! {
     /// The type says what it means.
-    ViaClassify for &&&&&Probe<E> where [E: Classify] => Own;
+    ViaClassify for &&&&&&&&Probe<E> where [E: Classify] => Own;
     /// The type was meant to, so the compiler should say why it does not.
-    ViaDerive for &&&&Probe<E> where [E: Derived] => Own;
+    ViaDerive for &&&&&&&Probe<E> where [E: Derived] => Own;
+    /// A pointer is `Unpin` whatever it points to, so three steps ask of its target what the last ones ask of a type.
+    ViaPointerSources for &&&&&&Probe<E> where [E: Error + Pointer<Target: Unpin>] => Sources;
+    /// A pointer to any other concrete type.
+    ViaPointer for &&&&&Probe<E> where [E: Pointer<Target: Unpin>] => Unknown;
+    /// A pointer to a type parameter.
+    ViaPointerBound for &&&&Probe<E> where [E: Pointer] => Own;
     /// An error, which may have a known source. Nearly every concrete type is `Unpin`, and no type parameter is.
     ViaSources for &&&Probe<E> where [E: Error + Unpin] => Sources;
     /// A report such as anyhow's or eyre's.

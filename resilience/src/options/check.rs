@@ -132,6 +132,9 @@ impl Outline {
 /// The attribute's own options, which the macro takes out before the rest come here.
 const CODE_ONLY: &[&str] = &["policy", "key", "cost", "classify", "on_reject", "fallback", "crate"];
 
+const NOT_A_CONSTANT: &str =
+    ". Write a literal, with text in quotes, or a constant; for a value known only at run time, use `Policy::builder`";
+
 /// The first mistake in an attribute, with the index of the entry to point at.
 pub type Finding = Option<(usize, Message)>;
 
@@ -144,7 +147,14 @@ pub const fn check_attribute(entries: &[Entry<'_>]) -> Finding {
     while index < entries.len() {
         let (group, rows) = match entries[index].check() {
             Ok(checked) => checked,
-            Err(mistake) => return Some((index, mistake.message(CODE_ONLY))),
+            Err(mistake) => {
+                let mut message = mistake.message(CODE_ONLY);
+                if let (Input::Other, Mistake::OutOfRange(_) | Mistake::NotAValue(_)) = (entries[index].input, mistake)
+                {
+                    message.push(NOT_A_CONSTANT);
+                }
+                return Some((index, message));
+            }
         };
         if !outline.groups[group as usize] {
             outline.add_group(group);

@@ -1,0 +1,7 @@
+use resilience::Classify;
+
+#[derive(Classify)]
+#[classify(permanent, fatal)]
+struct Error;
+
+fn main() {}

@@ -1,0 +1,10 @@
+use resilience::resilient;
+
+#[resilient(timeout = 30s)]
+async fn fetch() -> std::io::Result<u32> {
+    Ok(1)
+}
+
+fn main() {
+    let _call = fetch();
+}

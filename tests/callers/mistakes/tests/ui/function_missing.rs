@@ -1,0 +1,8 @@
+use resilience::resilient;
+
+struct Client;
+
+#[resilient(retry)]
+impl Client {}
+
+fn main() {}
