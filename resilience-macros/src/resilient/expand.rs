@@ -197,10 +197,9 @@ impl Expansion<'_> {
         let [returns, ended, result, error] = ["returns", "ended", "result", "error"].map(hidden);
         let Some(fallback) = &self.options.fallback else { return quote!(#returns.result(#ended.result)) };
         let path = self.path(Span::call_site());
-        let (first, last) = ends(fallback);
-        let receiver = Ident::new(&returns.to_string(), blame(first));
-        let arguments = quote_spanned!(blame(last)=> (#error, #fallback));
-        let call = quote_spanned!(blame(first)=> #receiver.fallback #arguments.await);
+        let span = blame(fallback.span());
+        let receiver = Ident::new(&returns.to_string(), span);
+        let call = quote_spanned!(span=> #receiver.fallback(#error, #fallback).await);
         quote! {
             let #error = match #ended.unless_fallback() {
                 #path::Ok(#result) => return #returns.result(#result),

@@ -24,10 +24,11 @@ fn fifty_parallel_tests_on_one_circuit_name_see_only_their_own_calls() {
     const TESTS: usize = 50;
     let barrier = Barrier::new(TESTS);
     let test = |index: usize| {
-        let mut builder = if index % 5 == 0 { Builder::new_multi_thread() } else { Builder::new_current_thread() };
+        let mut builder =
+            if index.is_multiple_of(5) { Builder::new_multi_thread() } else { Builder::new_current_thread() };
         let runtime = builder.worker_threads(2).enable_time().build().unwrap();
         let guard = runtime.block_on(async { isolate() });
-        let trips = index % 2 == 0;
+        let trips = index.is_multiple_of(2);
         if trips {
             guard.trip("isolated");
         }

@@ -3,6 +3,13 @@
 /// Not `Clone`.
 struct Unique(u32);
 
+macro_rules! assemble {
+    ([$($option:meta),*] fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block) => {
+        #[resilient($($option),*)]
+        async fn $name($($argument: $type),*) -> $output $body
+    };
+}
+
 /// Shapes that any policy can protect. They are also functions written by `macro_rules!`.
 macro_rules! shareable_shapes {
     ($($options:tt)*) => {
@@ -52,13 +59,12 @@ macro_rules! shareable_shapes {
                 (e, _): &(u32, u32),
                 [f, ..]: [u32; 2],
                 _: Unique,
-                _unused: Unique,
             ) -> Result<(u32, String), Fault> {
                 text.push('!');
                 work().await?;
                 Ok((a + x + b + c + d + e + f, text))
             }
-            let call = sum((1, "a".into()), Point { x: 2, y: 4 }, Account(8), &16, &(32, 0), [64, 0], Unique(0), Unique(0));
+            let call = sum((1, "a".into()), Point { x: 2, y: 4 }, Account(8), &16, &(32, 0), [64, 0], Unique(0));
             assert_eq!(spawned(call).await, Ok((127, "a!".into())));
         }
 
@@ -137,6 +143,7 @@ macro_rules! shareable_shapes {
             trait Store: Sync {
                 async fn get(&self, text: String, suffix: &str, pair: (u32, u32), unused: u8) -> Result<String, Fault>;
 
+                #[tracing::instrument(skip_all)]
                 #[resilient($($options)*)]
                 async fn describe(&self, label: String) -> Result<String, Fault> {
                     work().await?;
@@ -220,6 +227,15 @@ macro_rules! shareable_shapes {
             }
             let local = tokio::task::LocalSet::new();
             assert_eq!(local.run_until(local.spawn_local(count(Rc::default()))).await.unwrap(), Ok(ATTEMPTS));
+        }
+
+        #[tokio::test(start_paused = true)]
+        async fn a_macro_may_put_a_function_together_from_fragments() {
+            assemble!([$($options)*] fn join(text: String, suffix: &str) -> Result<String, Fault> {
+                let joined = text + suffix;
+                work().await.map(|()| joined)
+            });
+            assert_eq!(spawned(join("a".into(), "b")).await.unwrap(), "ab");
         }
 
         #[tokio::test(start_paused = true)]
