@@ -1,0 +1,219 @@
+//! The adaptive bulkhead, before a server with a fixed number of workers. `examples/simulation` measures how well it does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use resilience::testing::isolate;
+use resilience::{Bulkhead, Config, Policy, Registry, RejectionKind, resilient};
+use tests::{Fault, Outcome, PERMANENT, TRANSIENT, calls, hinted, ms, secs};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+#[derive(Clone)]
+struct Server {
+    workers: Arc<Semaphore>,
+    latency: Duration,
+}
+
+impl Server {
+    /// Each worker answers 10 calls a second.
+    fn new(workers: usize) -> Self {
+        Self { workers: Arc::new(Semaphore::new(workers)), latency: ms(100) }
+    }
+
+    async fn answer(self) -> Outcome {
+        let _worker = self.workers.acquire().await.unwrap();
+        sleep(self.latency).await;
+        Ok(())
+    }
+}
+
+/// Starts `rate` calls a second, and returns how many the bulkhead refused.
+async fn offer<F>(rate: u32, seconds: u32, mut call: impl FnMut() -> F) -> usize
+where
+    F: Future<Output = Outcome> + Send + 'static,
+{
+    let mut tasks = JoinSet::new();
+    for _ in 0..rate * seconds {
+        tasks.spawn(call());
+        sleep(secs(1) / rate).await;
+    }
+    let refused =
+        |outcome: &&Outcome| matches!(outcome, Err(Fault::Rejected(it)) if it.kind() == RejectionKind::BulkheadFull);
+    tasks.join_all().await.iter().filter(refused).count()
+}
+
+async fn load(policy: &Policy, server: &Server, rate: u32, seconds: u32) -> usize {
+    offer(rate, seconds, || policy.run_once(server.clone().answer())).await
+}
+
+fn build(registry: &Registry, bulkhead: Bulkhead) -> Policy {
+    Policy::builder("db").bulkhead(bulkhead).build_in(registry).unwrap()
+}
+
+fn adaptive() -> (Registry, Policy) {
+    let registry = Registry::new();
+    let policy = build(&registry, Bulkhead::new().adaptive(true));
+    (registry, policy)
+}
+
+fn limit(registry: &Registry) -> u32 {
+    registry.snapshot().bulkheads.iter().find(|bulkhead| bulkhead.name == "db").unwrap().limit
+}
+
+/// From half of the workers, as while it measures the unloaded latency, to twice as many.
+#[track_caller]
+fn assert_near(registry: &Registry, workers: u32) {
+    let limit = limit(registry);
+    assert!((workers / 2..=2 * workers).contains(&limit), "a limit of {limit} for {workers} workers");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_attribute_finds_the_capacity_of_a_server_that_is_overloaded_from_the_start() {
+    #[resilient(bulkhead(name = "db", adaptive = true))]
+    async fn query(server: Server) -> Outcome {
+        server.answer().await
+    }
+    let (guard, server) = (isolate(), Server::new(10));
+    offer(250, 20, || query(server.clone())).await;
+    assert_near(guard.registry(), 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_follows_the_capacity_down_and_up() {
+    let (registry, policy) = adaptive();
+    for workers in [20, 5, 30] {
+        load(&policy, &Server::new(workers), 500, 20).await;
+        assert_near(&registry, workers as u32);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_has_become_slower_keeps_its_limit() {
+    let (registry, policy) = adaptive();
+    load(&policy, &Server::new(20), 500, 10).await;
+    load(&policy, &Server { latency: ms(400), ..Server::new(20) }, 100, 60).await;
+    assert_near(&registry, 20);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_returns_to_the_ceiling_after_an_overload() {
+    let ((registry, policy), server) = (adaptive(), Server::new(10));
+    assert!(load(&policy, &server, 250, 20).await > 0);
+    assert_eq!(load(&policy, &server, 50, 20).await, 0);
+    assert_eq!(limit(&registry), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn latency_alone_refuses_nothing_while_the_ceiling_is_not_reached() {
+    let (registry, policy) = adaptive();
+    let mut rng = fastrand::Rng::with_seed(1);
+    for slowest in [1, 20, 1000, 5] {
+        let mut latency = || ms(if rng.bool() { 1 } else { rng.u64(..=slowest) });
+        let call = || policy.run_once(Server { latency: latency(), ..Server::new(1) }.answer());
+        assert_eq!(offer(200, 10, call).await, 0);
+        assert_eq!(limit(&registry), 100);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bursts_that_fit_the_queue_are_not_refused() {
+    let ((_registry, policy), server) = (adaptive(), Server::new(1000));
+    for _ in 0..20 {
+        let burst: JoinSet<Outcome> = (0..150).map(|_| policy.run_once(server.clone().answer())).collect();
+        assert!(burst.join_all().await.iter().all(Result::is_ok));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_take_no_time_leave_the_limit_at_the_ceiling_and_able_to_adapt() {
+    let (registry, policy) = adaptive();
+    calls(&policy, 2000, Ok(())).await;
+    assert_eq!(limit(&registry), 100);
+    load(&policy, &Server::new(10), 250, 30).await;
+    assert_near(&registry, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_and_hints_cut_the_limit_until_calls_succeed_again() {
+    for fault in [TRANSIENT, hinted(secs(1))] {
+        let ((registry, policy), server) = (adaptive(), Server::new(100));
+        calls(&policy, 2000, Err(fault)).await;
+        assert_eq!(limit(&registry), 1);
+        load(&policy, &server, 100, 30).await;
+        assert_eq!(load(&policy, &server, 100, 5).await, 0);
+        assert_eq!(limit(&registry), 100);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_callers_own_mistakes_do_not_cut_the_limit() {
+    let (registry, policy) = adaptive();
+    calls(&policy, 2000, Err(PERMANENT)).await;
+    assert_eq!(limit(&registry), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn errors_in_light_traffic_do_not_cut_the_limit() {
+    let (registry, policy) = adaptive();
+    for _ in 0..200 {
+        calls(&policy, 2, Ok(())).await;
+        calls(&policy, 1, Err(TRANSIENT)).await;
+        assert_eq!(limit(&registry), 100);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn timeouts_cut_the_limit() {
+    let registry = Registry::new();
+    let policy = Policy::builder("db").bulkhead(Bulkhead::new().adaptive(true)).timeout(ms(100));
+    load(&policy.build_in(&registry).unwrap(), &Server::new(0), 200, 20).await;
+    assert_eq!(limit(&registry), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn concurrency_is_the_ceiling_and_can_change_while_calls_run() {
+    let (registry, server) = (Registry::new(), Server::new(1000));
+    for ceiling in [8, 30, 4] {
+        let policy = build(&registry, Bulkhead::new().adaptive(true).concurrency(ceiling));
+        let mut busiest = 0;
+        offer(500, 10, || {
+            busiest = busiest.max(1000 - server.workers.available_permits());
+            policy.run_once(server.clone().answer())
+        })
+        .await;
+        assert_eq!(busiest, ceiling as usize);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rebuild_keeps_the_limit_that_was_found_and_can_turn_adapting_on_and_off() {
+    let (registry, server) = (Registry::new(), Server::new(10));
+    let policy = build(&registry, Bulkhead::new());
+    load(&policy, &server, 250, 10).await;
+    assert_eq!(limit(&registry), 100);
+
+    build(&registry, Bulkhead::new().adaptive(true));
+    load(&policy, &server, 250, 20).await;
+    assert_near(&registry, 10);
+
+    let found = limit(&registry);
+    build(&registry, Bulkhead::new().adaptive(true).concurrency(500));
+    assert_eq!(limit(&registry), found);
+
+    build(&registry, Bulkhead::new());
+    assert_eq!(limit(&registry), 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_file_turns_adapting_on_and_off() {
+    let (registry, server) = (Registry::new(), Server::new(10));
+    let policy = build(&registry, Bulkhead::named("db"));
+    registry.apply(Config::from_toml("[bulkheads.db]\nadaptive = true").unwrap()).unwrap();
+    load(&policy, &server, 250, 20).await;
+    assert_near(&registry, 10);
+
+    registry.apply(Config::from_toml("").unwrap()).unwrap();
+    assert_eq!(limit(&registry), 100);
+}
