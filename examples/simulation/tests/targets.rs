@@ -1,0 +1,77 @@
+//! The table's targets, on a few seeds. The traffic is lighter than the command's where that keeps a debug build quick.
+
+use simulation::client::Client;
+use simulation::scenario::{self, Scenario, Setup};
+use simulation::server::Shape;
+use simulation::sweep;
+
+/// 250 calls a second of normal traffic.
+fn setups() -> impl Iterator<Item = Setup> {
+    let shapes = [(11, Shape::LogNormal(0.25)), (12, Shape::LogNormal(0.5)), (13, Shape::Exponential)];
+    shapes.into_iter().map(|(seed, shape)| Setup { seed, workers: 15, latency: 0.04, shape, load: 1.0 })
+}
+
+#[track_caller]
+fn assert_met(scenario: Scenario) {
+    for figure in scenario.figures() {
+        assert!(figure.is_met(), "{}, seed {}: {figure:?}", scenario.name, scenario.world.seed);
+    }
+}
+
+#[track_caller]
+fn assert_missed(scenario: Scenario, client: Client) {
+    let figures = scenario.measure(&scenario.world.run(&client));
+    assert!(!figures[0].is_met(), "{}, {client:?}: {figures:?}", scenario.name);
+}
+
+fn small() -> Setup {
+    Setup { workers: 5, latency: 0.04, ..Setup::default() }
+}
+
+#[test]
+fn a_dead_server_is_spared_and_soon_used_again() {
+    setups().for_each(|setup| assert_met(scenario::outage(setup, 60, false)));
+    assert_missed(scenario::outage(small(), 60, false), Client::RetryLoop);
+}
+
+#[test]
+fn we_recover_from_a_spike_that_a_retry_loop_never_does() {
+    setups().for_each(|setup| assert_met(scenario::spike(setup)));
+    assert_missed(scenario::spike(small()), Client::RetryLoop);
+}
+
+#[test]
+fn the_adaptive_bulkhead_keeps_goodput_and_latency_under_overload() {
+    setups().for_each(|setup| assert_met(scenario::overload(Setup { workers: 20, ..setup })));
+    assert_missed(scenario::overload(small()), Client::NoPolicy);
+}
+
+#[test]
+fn hedging_cuts_the_tail_for_little_extra_load() {
+    setups().for_each(|setup| assert_met(scenario::stragglers(Setup { workers: 30, ..setup })));
+}
+
+#[test]
+fn rare_errors_never_open_the_circuit() {
+    for setup in setups() {
+        assert_met(scenario::healthy(setup, 1.0));
+        assert_met(scenario::healthy(setup, 10.0));
+    }
+}
+
+#[test]
+fn the_adaptive_bulkhead_copes_with_each_harder_case() {
+    for case in sweep::ADAPTIVE {
+        assert_met(case(Setup { seed: 21, workers: 12, latency: 0.06, ..Setup::default() }));
+    }
+}
+
+#[test]
+fn a_seed_decides_the_whole_run() {
+    let run = |seed| {
+        let scenario = scenario::outage(Setup { seed, ..small() }, 60, false);
+        scenario.world.run(&scenario.ours)
+    };
+    assert!(run(1) == run(1));
+    assert!(run(1) != run(2));
+}
