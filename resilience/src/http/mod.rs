@@ -1,1 +1,62 @@
-//! The rules that every HTTP adapter shares.
+//! What the HTTP adapters have in common. Needs the `http` feature, which `reqwest` and `axum` turn on.
+//!
+//! The rules themselves are a policy's [`Http`](crate::Http) options. [`Key`] and [`Cost`] are request extensions:
+//!
+//! ```
+//! use resilience::http::{Cost, Key};
+//!
+//! let request = http::Request::post("/search").extension(Key::new("tenant-7")).extension(Cost(3)).body(())?;
+//! # Ok::<(), http::Error>(())
+//! ```
+
+// Each adapter uses a part of this.
+#![cfg_attr(not(all(feature = "axum", feature = "reqwest")), allow(dead_code, unused_imports))]
+
+mod held;
+mod replay;
+mod rules;
+mod upload;
+
+use std::sync::Arc;
+
+use http::Extensions;
+
+pub(crate) use held::HeldBody;
+pub(crate) use replay::Replay;
+pub(crate) use rules::{DEFAULT_RULES, falls_back};
+pub(crate) use upload::{Upload, UploadFailed, Watched};
+
+use crate::engine::Call;
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Gives a request's key its own circuit, and its own bulkhead and rate limit where these are unnamed.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Key(Arc<str>);
+
+impl Key {
+    /// A key such as a tenant's name. The policy's `max_keys` bounds the states that keys create.
+    pub fn new(key: impl AsRef<str>) -> Self {
+        Self(key.as_ref().into())
+    }
+}
+
+/// A key may be a secret.
+impl std::fmt::Debug for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Key").finish_non_exhaustive()
+    }
+}
+
+/// The tokens that each attempt of a request takes from the rate limit. Default: 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cost(pub u32);
+
+/// Gives the call the request's [`Cost`] and [`Key`], and says whether there was a key.
+#[inline]
+pub(crate) fn read_extensions(call: &mut Call, extensions: &Extensions) -> bool {
+    if let Some(Cost(cost)) = extensions.get() {
+        call.set_cost(*cost);
+    }
+    extensions.get().map(|Key(key)| call.set_key(key)).is_some()
+}
