@@ -1,7 +1,6 @@
 //! The loop of attempts, for callers that have a closure where the attribute has an inline body.
 
-use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
@@ -124,13 +123,44 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
 
 impl Call {
     /// Runs every attempt that the policy asks for. The attribute expands to this where attempts may overlap.
-    pub async fn run<T, E, Fut: Future<Output = Result<T, E>>>(
+    #[inline]
+    pub fn run<T, E, Fut: Future<Output = Result<T, E>>, M, C, R>(
         self,
-        mut make: impl FnMut() -> Fut,
-        mut classify: impl FnMut(&Result<T, E>) -> Verdict,
-        mut reject: impl FnMut(Rejection) -> E,
-    ) -> Ended<T, E> {
-        let mut attempts = pin!(Attempts::new(self, None));
-        poll_fn(|cx| attempts.as_mut().poll(cx, &mut make, &mut classify, &mut reject)).await
+        make: M,
+        classify: C,
+        reject: R,
+    ) -> Hedged<Fut, M, C, R>
+    where
+        M: FnMut() -> Fut,
+        C: FnMut(&Result<T, E>) -> Verdict,
+        R: FnMut(Rejection) -> E,
+    {
+        Hedged { attempts: Attempts::new(self, None), make, classify, reject }
+    }
+}
+
+pin_project! {
+    /// The future of [`Call::run`]. An `async fn` would hold the call twice.
+    pub struct Hedged<Fut, M, C, R> {
+        #[pin]
+        attempts: Attempts<Fut>,
+        make: M,
+        classify: C,
+        reject: R,
+    }
+}
+
+impl<T, E, Fut: Future<Output = Result<T, E>>, M, C, R> Future for Hedged<Fut, M, C, R>
+where
+    M: FnMut() -> Fut,
+    C: FnMut(&Result<T, E>) -> Verdict,
+    R: FnMut(Rejection) -> E,
+{
+    type Output = Ended<T, E>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        this.attempts.poll(cx, this.make, this.classify, this.reject)
     }
 }

@@ -39,6 +39,7 @@ async fn the_future_is_at_most_400_bytes_larger_for_a_small_body_and_a_large_one
     let protected = [
         ("circuit", footprints!(#[resilient(circuit)])),
         ("retry", footprints!(#[resilient(retry)])),
+        ("hedge", footprints!(#[resilient(hedge(after = "1s"), circuit, key = "tenant")])),
         (
             "everything",
             footprints!(#[resilient(
