@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use resilience::testing::isolate;
 use resilience::{Bulkhead, Config, Policy, Registry, RejectionKind, resilient};
-use tests::{Fault, Outcome, PERMANENT, TRANSIENT, calls, hinted, ms, secs};
+use tests::{Fault, Outcome, PERMANENT, Parked, TRANSIENT, calls, hinted, ms, secs};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -145,6 +145,16 @@ async fn failures_and_hints_cut_the_limit_until_calls_succeed_again() {
         assert_eq!(load(&policy, &server, 100, 5).await, 0);
         assert_eq!(limit(&registry), 100);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_hangs_under_a_low_limit_does_not_block_the_rest_for_good() {
+    let ((registry, policy), server) = (adaptive(), Server::new(100));
+    calls(&policy, 2000, Err(TRANSIENT)).await;
+    let hung = Parked::new(&policy).await;
+    assert!(hung.has_started() && limit(&registry) == 1);
+    load(&policy, &server, 100, 30).await;
+    assert_eq!(load(&policy, &server, 100, 5).await, 0);
 }
 
 #[tokio::test(start_paused = true)]

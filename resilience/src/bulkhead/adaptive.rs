@@ -51,6 +51,10 @@ pub(super) struct Adaptive {
     round: Round,
     /// The attempts still to be ignored, because they were admitted under an earlier limit.
     stale: u64,
+    /// When a call first found no free slot, since an attempt last ended.
+    blocked_since: Option<Time>,
+    /// The longest of the recent attempts, in seconds.
+    slowest: f64,
 }
 
 /// The dependency when we do not load it.
@@ -87,6 +91,8 @@ impl Adaptive {
             baseline: Baseline::default(),
             round: Round::default(),
             stale: 0,
+            blocked_since: None,
+            slowest: 0.0,
         }
     }
 
@@ -107,8 +113,21 @@ impl Adaptive {
         if self.holds_back() { configured.min(self.limit().div_ceil(3)) } else { configured }
     }
 
+    /// Notes a call that finds no free slot. If no attempt has ended for long, a few that hang hold every slot and
+    /// nothing would ever raise the limit, so it doubles.
+    pub fn note_blocked(&mut self, now: Time) {
+        let since = self.blocked_since.map_or(now, |since| since.min(now));
+        self.blocked_since = Some(since);
+        if now.since(since).as_secs_f64() >= (4.0 * self.slowest).max(1.0) {
+            self.set_limit(2.0 * f64::from(self.limit()));
+            (self.trial, self.round, self.blocked_since) = (None, Round::default(), Some(now));
+        }
+    }
+
     /// Takes an attempt that has ended. `in_flight` still includes it.
     pub fn observe(&mut self, measurement: Measurement, in_flight: u64) {
+        self.blocked_since = None;
+        self.slowest = measurement.ended.since(measurement.started).as_secs_f64().max(0.9 * self.slowest);
         if self.stale > 0 {
             self.stale -= 1;
             return;

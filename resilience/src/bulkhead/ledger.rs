@@ -9,6 +9,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::adaptive::{Adaptive, Measurement};
+use crate::clock::Time;
 use crate::options::BulkheadSettings;
 use crate::sync::{Queue, WaiterId, Wakers};
 
@@ -85,6 +86,14 @@ impl Ledger {
 
     pub fn unpark(&mut self, slots: u64) {
         self.taken -= slots;
+    }
+
+    /// Lets an adaptive limit see that a call finds no free slot. Whatever it frees goes to the waiters first.
+    pub fn note_blocked(&mut self, now: impl FnOnce() -> Time, wakers: &mut Wakers) {
+        if let Some(adaptive) = &mut self.adaptive {
+            adaptive.note_blocked(now());
+            self.serve(wakers);
+        }
     }
 
     /// Takes the waker, if there is one and the queue has room.

@@ -18,7 +18,7 @@ pub(crate) use adaptive::Measurement;
 use ledger::Ledger;
 pub(crate) use ledger::{LenderId, Slot};
 
-use crate::clock::Time;
+use crate::clock::{self, Time};
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{BulkheadSettings, Options};
@@ -67,10 +67,11 @@ impl Slots {
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
     pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
-        let mut waker = waker.cloned();
+        let (mut waker, mut wakers) = (waker.cloned(), Wakers::default());
         let mut locked = self.locked.lock();
         if !locked.ledger.has_free_slot() {
             self.reclaim(&mut locked);
+            locked.ledger.note_blocked(clock::now, &mut wakers);
         }
         match locked.ledger.take(lender) {
             Some(slot) => Acquired::Slot(slot),
