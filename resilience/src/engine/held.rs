@@ -28,6 +28,7 @@ impl Call {
     pub(super) fn hold(&mut self, judgement: Judgement) -> bool {
         let held = self.holds && judgement.verdict.is_success() && !judgement.is_error;
         if held {
+            self.heed_hint(judgement.verdict);
             (self.responded, self.cutoff, self.wake_at) = (clock::now(), self.deadline, Time::NEVER);
         }
         held

@@ -112,7 +112,8 @@ impl Call {
     /// Ends the call if it is the usual one: a single attempt, which succeeded.
     #[inline(always)]
     fn succeeds_smoothly(&mut self, judgement: Judgement) -> bool {
-        let smooth = judgement.verdict.is_success() && !self.eventful && !self.holds;
+        let smooth =
+            judgement.verdict.is_success() && judgement.verdict.hint.is_none() && !self.eventful && !self.holds;
         if smooth {
             self.finish_smoothly();
         }
@@ -181,7 +182,12 @@ impl Call {
         if !self.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.hand_in_ticket(judgement.verdict.health());
         }
-        if let (Some(hint), Some(limit)) = (judgement.verdict.hint, self.rate_limit()) {
+        self.heed_hint(judgement.verdict);
+    }
+
+    /// Pauses the rate limit for as long as the server asks.
+    pub(super) fn heed_hint(&self, verdict: Verdict) {
+        if let (Some(hint), Some(limit)) = (verdict.hint, self.rate_limit()) {
             limit.pause(hint.min(self.plan().retry.as_ref().map_or(DEFAULT_MAX_DELAY, |retry| retry.max_delay)));
         }
     }

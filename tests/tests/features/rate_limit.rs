@@ -291,3 +291,10 @@ async fn extreme_values_neither_panic_nor_pass_the_burst() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hint_on_a_success_pauses_the_limit_too() {
+    let subject = limited(rate(100));
+    subject.run_once(ready(Outcome::Ok(()))).classify(|_| Verdict::success().retry_after(secs(2))).await.unwrap();
+    assert_eq!(rejection(spend(&subject, 1).await).retry_after(), Some(secs(2)));
+}
