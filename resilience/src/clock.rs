@@ -38,7 +38,8 @@ impl Time {
     fn of(instant: Instant) -> Self {
         let (time, epoch) = *EPOCH;
         match instant.checked_duration_since(epoch) {
-            Some(since) => time + since,
+            // Not cut like a wait: a paused clock has to reach the end of the longest.
+            Some(since) => Self(time.0.saturating_add(since.as_nanos().try_into().unwrap_or(u64::MAX))),
             None => Self(time.0.saturating_sub(nanos(epoch - instant))),
         }
     }

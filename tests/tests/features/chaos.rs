@@ -94,3 +94,10 @@ async fn chaos_is_switched_on_and_off_live() {
     subject.rebuild(|p| p.timeout(secs(1)));
     assert_eq!(subject.admitted(10).await, 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_longest_wait_ends() {
+    let subject = Subject::new(|p| p.chaos(Chaos::new().latency(Duration::MAX)));
+    tokio::time::sleep(secs(1)).await;
+    assert_eq!(subject.admitted(2).await, 2);
+}
