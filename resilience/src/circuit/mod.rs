@@ -38,6 +38,8 @@ const BLOCKED: u64 = 2;
 const PER_CALL: u64 = 4;
 /// In the gate: `slow_after` is set.
 const TIMED: u64 = 8;
+/// In the gate: refusals are only observed.
+const OBSERVING: u64 = 16;
 
 /// The right to make one call and report its outcome.
 #[derive(Clone, Copy, Debug)]
@@ -177,6 +179,11 @@ impl Breaker {
         self.gate.load(Ordering::Acquire) & BLOCKED != 0
     }
 
+    /// Whether no call can be refused at present.
+    pub fn refuses_nothing(&self) -> bool {
+        self.gate.load(Ordering::Acquire) & (CLEAR | OBSERVING) != 0
+    }
+
     /// Whether a ticket that has waited is still good.
     pub fn honours(&self, ticket: Ticket) -> bool {
         let gate = self.gate.load(Ordering::Acquire);
@@ -288,6 +295,7 @@ fn gate_of(machine: &Machine) -> u64 {
         | flag(CLEAR, machine.admits_all())
         | flag(BLOCKED, machine.pause().is_some() && machine.enforces())
         | flag(PER_CALL, machine.settings.counts == Counts::Calls)
+        | flag(OBSERVING, !machine.enforces())
         | flag(TIMED, machine.settings.slow_after.is_some())
 }
 

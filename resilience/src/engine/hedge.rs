@@ -206,8 +206,8 @@ impl Call {
     /// An extra attempt, already admitted.
     fn hedge(&mut self, earlier_attempts: u32, now: Time) -> Option<Self> {
         self.mark_eventful();
-        // Only a closed circuit is clear, so a probe is never hedged.
-        let clear = self.circuit().is_none_or(|circuit| circuit.admit_if_clear().is_some());
+        // A half-open circuit refuses calls, so a probe is never hedged.
+        let clear = self.circuit().is_none_or(|circuit| circuit.refuses_nothing());
         if !clear || now >= self.deadline || self.plan().balance().is_some_and(|balance| balance < 1.0) {
             return None;
         }

@@ -256,3 +256,11 @@ async fn new_options_apply_to_the_next_call_and_leave_a_running_one_alone() {
     assert_eq!(race(&subject, [(500, Ok(()))]).await.2, [0, 20, 40]);
     assert_eq!((running.await.unwrap(), script.starts()), (Ok(0), vec![0, 100]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_that_only_observes_stops_no_hedge() {
+    let circuit = Circuit::new().consecutive_failures(1).mode(resilience::Mode::Observe);
+    let subject = Subject::new(|p| p.hedge(hedge(1)).circuit(circuit));
+    assert_eq!(race(&subject, [(10, Err(TRANSIENT)), (10, Ok(()))]).await, (Ok(1), 20, vec![0, 10]));
+    assert_eq!(subject.state(), CircuitState::Open);
+}
