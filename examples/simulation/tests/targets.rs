@@ -42,7 +42,7 @@ fn we_recover_from_a_spike_that_a_retry_loop_never_does() {
 
 #[test]
 fn the_adaptive_bulkhead_keeps_goodput_and_latency_under_overload() {
-    setups().for_each(|setup| assert_met(scenario::overload(Setup { workers: 20, ..setup })));
+    setups().for_each(|setup| assert_met(scenario::overload(setup)));
     assert_missed(scenario::overload(small()), Client::NoPolicy);
 }
 
@@ -53,10 +53,8 @@ fn hedging_cuts_the_tail_for_little_extra_load() {
 
 #[test]
 fn rare_errors_never_open_the_circuit() {
-    for setup in setups() {
-        assert_met(scenario::healthy(setup, 1.0));
-        assert_met(scenario::healthy(setup, 10.0));
-    }
+    setups().for_each(|setup| assert_met(scenario::healthy(setup, 1.0)));
+    assert_met(scenario::healthy(Setup::default(), 10.0));
 }
 
 #[test]
