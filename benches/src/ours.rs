@@ -1,9 +1,12 @@
 //! Everything that calls `resilience`: each work through the attribute and through the builder.
 
+use resilience::tower::PolicyLayer;
 use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Retry, resilient};
+use tower::{Layer, service_fn};
 
 use crate::contender::{Caller, Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
+use crate::peers::tower::PerThread;
 use crate::work::{CONCURRENCY, DEADLINE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
 
 #[derive(Clone, Copy, Debug, thiserror::Error, Classify)]
@@ -116,6 +119,18 @@ pub fn unkeyed_builder() -> Vec<Contender> {
     vec![through_builder("no key", card_policy("unkeyed"))]
 }
 
+pub fn tower_card() -> Vec<Contender> {
+    through_layer(card_policy("tower_card"))
+}
+
+pub fn tower_full() -> Vec<Contender> {
+    through_layer(card_policy("tower_full").timeout(TIMEOUT).deadline(DEADLINE))
+}
+
+pub fn tower_circuit() -> Vec<Contender> {
+    through_layer(Policy::builder("tower_circuit").circuit(Circuit::new()))
+}
+
 /// A circuit that no other contender has used.
 pub fn lone_circuit() -> Contender {
     through_builder("lone circuit", Policy::builder("lone_circuit").circuit(Circuit::new()))
@@ -149,6 +164,11 @@ fn both(annotated: impl Caller, policy: PolicyBuilder) -> Vec<Contender> {
 fn through_builder(name: &'static str, policy: PolicyBuilder) -> Contender {
     let policy = build(policy);
     Contender::new(name, move |request: Request| policy.run(move || serve::<Error>(request)))
+}
+
+fn through_layer(policy: PolicyBuilder) -> Vec<Contender> {
+    let service = PolicyLayer::idempotent(build(policy).clone()).layer(service_fn(serve::<Error>));
+    vec![Contender::new("layer", PerThread(service))]
 }
 
 fn build(policy: PolicyBuilder) -> &'static Policy {

@@ -1,4 +1,5 @@
 //! Through its own `layered` services, which box nothing, with its coarse clock. The bulkhead is tokio's.
+//! The `tower_` contenders are the same layers as tower services.
 
 use std::time::Duration;
 
@@ -9,11 +10,14 @@ use seatbelt::timeout::Timeout;
 use seatbelt::{RecoveryInfo, ResilienceContext};
 use tick::Clock;
 use tokio::sync::Semaphore;
+use tower::limit::ConcurrencyLimit;
+use tower::service_fn;
 
 use super::tokio::{in_slot, slots};
+use super::tower::PerThread;
 use crate::contender::{Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
-use crate::work::{DEADLINE, RETRIES, TIMEOUT};
+use crate::work::{CONCURRENCY, DEADLINE, RETRIES, TIMEOUT};
 
 type Outcome = Result<u32, Unavailable>;
 type Context = ResilienceContext<Request, Outcome>;
@@ -22,16 +26,32 @@ trait Stack: Service<Request, Out = Outcome> + 'static {}
 impl<S: Service<Request, Out = Outcome> + 'static> Stack for S {}
 
 pub fn card() -> Contender {
-    contender(card_around(&context(), Execute::new(serve)))
+    contender(card_around(&context(), Bulkhead::new(Execute::new(serve))))
 }
 
 pub fn full() -> Contender {
     let context = &context();
-    contender(timeout(context, DEADLINE, card_around(context, timeout(context, TIMEOUT, Execute::new(serve)))))
+    let inner = Bulkhead::new(timeout(context, TIMEOUT, Execute::new(serve)));
+    contender(timeout(context, DEADLINE, card_around(context, inner)))
 }
 
 pub fn closed_circuit() -> Contender {
     contender(circuit(&context(), Execute::new(serve)))
+}
+
+pub fn tower_card() -> Contender {
+    let inner = ConcurrencyLimit::new(service_fn(serve), CONCURRENCY as usize);
+    Contender::new("seatbelt", PerThread(card_around(&context(), inner)))
+}
+
+pub fn tower_full() -> Contender {
+    let context = &context();
+    let inner = ConcurrencyLimit::new(timeout(context, TIMEOUT, service_fn(serve)), CONCURRENCY as usize);
+    Contender::new("seatbelt", PerThread(timeout(context, DEADLINE, card_around(context, inner))))
+}
+
+pub fn tower_circuit() -> Contender {
+    Contender::new("seatbelt", PerThread(circuit(&context(), service_fn(serve))))
 }
 
 fn contender(stack: impl Stack) -> Contender {
@@ -51,22 +71,22 @@ fn context() -> Context {
     context
 }
 
-fn card_around<S: Stack>(context: &Context, inner: S) -> impl Stack + use<S> {
+fn card_around<S>(context: &Context, bulkhead: S) -> Retry<Request, Outcome, Breaker<Request, Outcome, S>> {
     Retry::layer("retry", context)
         .max_retry_attempts(RETRIES)
         .clone_input()
         .recovery_with(|outcome, _| recovery(outcome))
-        .layer(circuit(context, Bulkhead { slots: slots(), inner }))
+        .layer(circuit(context, bulkhead))
 }
 
-fn circuit<S: Stack>(context: &Context, inner: S) -> impl Stack + use<S> {
+fn circuit<S>(context: &Context, inner: S) -> Breaker<Request, Outcome, S> {
     Breaker::layer("circuit", context)
         .recovery_with(|outcome, _| recovery(outcome))
         .rejected_input_error(|_, _| Unavailable)
         .layer(inner)
 }
 
-fn timeout<S: Stack>(context: &Context, limit: Duration, inner: S) -> impl Stack + use<S> {
+fn timeout<S>(context: &Context, limit: Duration, inner: S) -> Timeout<Request, Outcome, S> {
     Timeout::layer("timeout", context).timeout(limit).timeout_error(|_| Unavailable).layer(inner)
 }
 
@@ -77,6 +97,12 @@ fn recovery(outcome: &Outcome) -> RecoveryInfo {
 struct Bulkhead<S> {
     slots: &'static Semaphore,
     inner: S,
+}
+
+impl<S> Bulkhead<S> {
+    fn new(inner: S) -> Self {
+        Self { slots: slots(), inner }
+    }
 }
 
 impl<S: Stack> Service<Request> for Bulkhead<S> {

@@ -30,6 +30,10 @@ pub fn full() -> Contender {
     Contender::new(NAME, PerThread(stack.service(service_fn(serve::<Unavailable>))))
 }
 
+pub fn closed_circuit() -> Contender {
+    Contender::new(NAME, PerThread(ServiceBuilder::new().layer(circuit()).service(service_fn(serve::<Unavailable>))))
+}
+
 // Each event clones its layer's name, which allocates unless the name is empty.
 
 fn retry<E>() -> RetryLayer<Request, u32, E> {
