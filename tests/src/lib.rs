@@ -1,14 +1,16 @@
 //! What the tests share: an error of every verdict, calls that end on command, and recorders.
 
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use resilience::{Classify, Event, Policy, Registry, Rejection, RejectionKind, Verdict};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tracing::Level;
+use tracing::level_filters::LevelFilter;
 use tracing::subscriber::DefaultGuard;
+use tracing::{Dispatch, Level};
 
 #[cfg(doctest)]
 include!(concat!(env!("OUT_DIR"), "/manual.rs"));
@@ -93,11 +95,19 @@ pub struct Parked {
 impl Parked {
     /// Returns once the call is running, queued or refused.
     pub async fn new(policy: &Policy) -> Self {
+        Self::under(|body| policy.run_once(body)).await
+    }
+
+    /// As [`new`](Self::new), for a call that `protect` makes of the body.
+    pub async fn under<F>(protect: impl FnOnce(BoxFuture<'static, Outcome>) -> F) -> Self
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
         let ((start, started), (outcome, told)) = (oneshot::channel(), oneshot::channel());
-        let task = tokio::spawn(policy.run_once(async {
+        let task = tokio::spawn(protect(Box::pin(async {
             let _ = start.send(());
             told.await.unwrap_or(Ok(()))
-        }));
+        })));
         let_tasks_run().await;
         Self { started, outcome, task }
     }
@@ -174,6 +184,9 @@ impl io::Write for Recorder<String> {
 
 /// Records this thread's log lines up to `level`, while the guard lives.
 pub fn record_logs(level: Level) -> (Recorder<String>, DefaultGuard) {
+    // While there is only one subscriber, the first thread to reach a log line decides for all whether it is wanted.
+    static SECOND: OnceLock<Dispatch> = OnceLock::new();
+    SECOND.get_or_init(|| tracing_subscriber::fmt().with_max_level(LevelFilter::OFF).into());
     let lines = Recorder::default();
     let writer = lines.clone();
     let subscriber = tracing_subscriber::fmt().with_max_level(level).without_time().with_writer(move || writer.clone());

@@ -2,6 +2,8 @@
 
 mod backoff;
 mod budget;
+#[cfg(test)]
+mod models;
 
 pub(crate) use backoff::wait;
 pub(crate) use budget::{Allowance, Budget};
