@@ -247,7 +247,7 @@ impl Breaker {
         Status { changes: self.locked.lock().changes, ..status }
     }
 
-    /// Runs a step of the machine on exact totals, then publishes the result, and enrols `stripe` if there is a lease.
+    /// Runs a step of the machine on exact totals, then publishes the result, and enrols `stripe` if it is closed.
     fn decide<R>(
         &self,
         now: Time,
@@ -267,7 +267,8 @@ impl Breaker {
             *enrolled = 0;
         }
         let lease = machine.lease();
-        if let (Some(stripe), Some(_)) = (stripe, &lease) {
+        // Even before there is a lease, so that the stripes are allocated by the first call and not by a later one.
+        if let Some(stripe) = stripe.filter(|_| lease.is_some() || machine.admits_all()) {
             self.successes.enrol(stripe, machine.epoch, enrolled);
         }
         self.lease.set(lease);

@@ -168,6 +168,20 @@ fn a_success_that_races_with_the_windows_rotation_is_counted_once_and_expires() 
 }
 
 #[test]
+fn a_success_that_races_with_a_reset_stays_out_of_the_new_window() {
+    loom::model(|| {
+        let model = Model::leased(SHARED);
+        let old = model.admit().unwrap();
+        let reset_and_call = |model: &Model| {
+            model.breaker.reset(model.now, &mut Deferred::default());
+            model.call(Health::Success, SHARED);
+        };
+        model.race(move |model| model.record(old, Health::Success, SHARED), reset_and_call);
+        assert_eq!(model.summary(), (CircuitState::Closed, 1, 0));
+    });
+}
+
+#[test]
 fn a_reload_that_reshapes_the_window_loses_no_outcome_that_races_with_it() {
     for (health, failures) in [(Health::Success, 0), (Health::Failure, 1)] {
         loom::model(move || {

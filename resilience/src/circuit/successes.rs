@@ -61,7 +61,8 @@ impl Successes {
         let count = self.0.get(stripe);
         let is_full = count.collected.load(Ordering::Relaxed) == tag(epoch) + FULL;
         if *enrolled & self.0.bit(stripe) == 0 || is_full {
-            count.counted.store(tag(epoch), Ordering::Relaxed);
+            // A swap, since loom cannot order a plain store against another thread's update of a shared stripe.
+            count.counted.swap(tag(epoch), Ordering::Relaxed);
             count.collected.store(tag(epoch), Ordering::Relaxed);
             *enrolled |= self.0.bit(stripe);
         }

@@ -3,6 +3,7 @@
 #[macro_use]
 mod subject;
 
+mod allocation;
 mod backoff;
 mod budget;
 mod bulkhead;

@@ -1,0 +1,53 @@
+//! A successful call allocates nothing, and a circuit's memory does not grow.
+
+use std::future::ready;
+
+use allocation_counter::measure;
+use futures_util::FutureExt;
+use resilience::{Bulkhead, Circuit, Policy, Registry, Retry, resilient};
+use tests::{Outcome, TRANSIENT, call, secs};
+
+#[resilient(circuit, retry(max = 3, backoff = "exp"), bulkhead(concurrency = 100))]
+async fn card(id: u64) -> Outcome {
+    if id == 0 { Err(TRANSIENT) } else { Ok(()) }
+}
+
+#[resilient(circuit, retry, bulkhead, timeout = "1m", deadline = "2m", fallback = |error| ready(Err(error)))]
+async fn everything(id: u64) -> Outcome {
+    if id == 0 { Err(TRANSIENT) } else { Ok(()) }
+}
+
+/// The allocations of a thousand calls, after one that sets up what this thread needs.
+fn allocations<F: Future<Output = Outcome>>(call: impl Fn() -> F) -> u64 {
+    let run = |count| (0..count).for_each(|_| assert_eq!(call().now_or_never(), Some(Ok(()))));
+    run(1);
+    measure(|| run(1_000)).count_total
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_successful_call_allocates_nothing() {
+    let builder = Policy::builder("orders").circuit("orders").retry(Retry::new()).bulkhead(Bulkhead::new());
+    let policy = builder.timeout(secs(60)).deadline(secs(120)).build_in(Registry::new()).unwrap();
+    assert_eq!(allocations(|| Box::pin(ready(Ok(())))), 1_000, "the counter works");
+    assert_eq!(allocations(|| card(1)), 0);
+    assert_eq!(allocations(|| everything(1)), 0);
+    assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).fallback(|error| ready(Err(error)))), 0);
+    assert_eq!(allocations(|| policy.run_once(ready(Ok(())))), 0);
+    assert_eq!(allocations(|| policy.run(|| card(1))), 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn neither_outcomes_nor_rebuilds_leave_memory_behind() {
+    let registry = Registry::new();
+    let build = |min_calls| Policy::builder("orders").circuit(Circuit::new().min_calls(min_calls)).build_in(&registry);
+    let churn = |rounds: u32| {
+        for round in 0..rounds {
+            let policy = build(1_000_000 + round).unwrap();
+            for outcome in [Ok(()), Err(TRANSIENT)].into_iter().cycle().take(50) {
+                assert_eq!(call(&policy, outcome.clone()).now_or_never(), Some(outcome));
+            }
+        }
+    };
+    let (warm_up, long_run) = (measure(|| churn(200)), measure(|| churn(1_000)));
+    assert!(long_run.bytes_current < warm_up.bytes_current / 4, "{warm_up:?} then {long_run:?}");
+}
