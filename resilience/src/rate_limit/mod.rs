@@ -4,6 +4,8 @@
 //! The oldest waiter sleeps until its own tokens are due, so someone always does.
 
 mod bucket;
+#[cfg(test)]
+mod models;
 
 use std::sync::Arc;
 use std::task::Waker;
