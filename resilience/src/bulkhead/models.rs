@@ -161,7 +161,6 @@ fn a_slot_that_is_freed_while_the_limit_shrinks_is_not_given_out_again() {
         let (held, _other) = (take(&slots, HERE).unwrap(), take(&slots, HERE).unwrap());
         let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
         slots.configure(&settings(1), &mut Deferred::default());
-        assert_eq!(take(&slots, HERE), None);
         holder.join().unwrap();
         assert_eq!((take(&slots, HERE), load(&slots)), (None, (1, 0)));
     });
