@@ -1,6 +1,7 @@
 //! What a call can be given in place of the defaults. Each hook is a closure, or a marker for its absence.
 
 use std::future::Pending;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -10,7 +11,7 @@ use crate::rejection::{FromRejection, Rejection};
 
 /// Marks a call of [`Policy::run_once`](crate::Policy::run_once), which has its one future already.
 #[derive(Debug)]
-pub struct Once;
+pub struct Once<Fut>(pub(super) PhantomData<fn() -> Fut>);
 
 /// Marks a call whose errors are judged by their [`Classify`].
 #[derive(Clone, Copy, Debug)]
@@ -24,18 +25,32 @@ pub struct ByFrom;
 #[derive(Debug)]
 pub struct NoFallback;
 
-pub trait Operation<Fut> {
-    fn start(&mut self) -> Fut;
+/// The future is an associated type, here and in [`Fallback`]. As a second parameter of a call's type it would have
+/// lifetimes of its own, and a task that joins calls whose closures borrow could not be proved `Send`.
+pub trait Operation {
+    type Value;
+    type Error;
+    type Future: Future<Output = Result<Self::Value, Self::Error>>;
+
+    fn start(&mut self) -> Self::Future;
 }
 
-impl<Fut, F: FnMut() -> Fut> Operation<Fut> for F {
+impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnMut() -> Fut> Operation for F {
+    type Value = T;
+    type Error = E;
+    type Future = Fut;
+
     #[inline(always)]
     fn start(&mut self) -> Fut {
         self()
     }
 }
 
-impl<Fut> Operation<Fut> for Once {
+impl<T, E, Fut: Future<Output = Result<T, E>>> Operation for Once<Fut> {
+    type Value = T;
+    type Error = E;
+    type Future = Fut;
+
     fn start(&mut self) -> Fut {
         unreachable!("the engine never repeats a call that is marked `Repeat::Never`")
     }
@@ -92,14 +107,18 @@ impl<E: FromRejection> Rejecter<E> for ByFrom {
     }
 }
 
-pub trait Fallback<T, E, Fut> {
-    /// Starts the fallback, or gives the error back.
-    fn start(&mut self, error: E) -> Result<Fut, E>;
+pub trait Fallback<T, E> {
+    type Future;
 
-    fn poll(future: Pin<&mut Fut>, cx: &mut Context<'_>) -> Poll<Result<T, E>>;
+    /// Starts the fallback, or gives the error back.
+    fn start(&mut self, error: E) -> Result<Self::Future, E>;
+
+    fn poll(future: Pin<&mut Self::Future>, cx: &mut Context<'_>) -> Poll<Result<T, E>>;
 }
 
-impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnOnce(E) -> Fut> Fallback<T, E, Fut> for Option<F> {
+impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnOnce(E) -> Fut> Fallback<T, E> for Option<F> {
+    type Future = Fut;
+
     fn start(&mut self, error: E) -> Result<Fut, E> {
         match self.take() {
             Some(fallback) => Ok(fallback(error)),
@@ -113,9 +132,11 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnOnce(E) -> Fut> Fallback<T, 
 }
 
 /// The future of a fallback that does not exist.
-pub(super) type NoFuture = Pending<()>;
+type NoFuture = Pending<()>;
 
-impl<T, E> Fallback<T, E, NoFuture> for NoFallback {
+impl<T, E> Fallback<T, E> for NoFallback {
+    type Future = NoFuture;
+
     #[inline]
     fn start(&mut self, error: E) -> Result<NoFuture, E> {
         Err(error)

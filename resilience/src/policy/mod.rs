@@ -6,6 +6,7 @@ mod run;
 mod stream;
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use builder::PolicyBuilder;
@@ -59,7 +60,7 @@ impl Policy {
     /// The error type needs [`Classify`](crate::Classify) or [`Run::classify`], and `From<Rejection>` or
     /// [`Run::on_reject`].
     #[inline]
-    pub fn run<F, Fut, T, E>(&self, operation: F) -> Run<F, Fut>
+    pub fn run<F, Fut, T, E>(&self, operation: F) -> Run<F>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
@@ -69,13 +70,13 @@ impl Policy {
 
     /// Runs one future, which is never retried or hedged.
     #[inline]
-    pub fn run_once<Fut, T, E>(&self, future: Fut) -> Run<Once, Fut>
+    pub fn run_once<Fut, T, E>(&self, future: Fut) -> Run<Once<Fut>>
     where
         Fut: Future<Output = Result<T, E>>,
     {
         let mut call = self.lanes.call();
         call.set_repeat(Repeat::Never);
-        Run::new(Attempts::new(call, Some(future)), Once)
+        Run::new(Attempts::new(call, Some(future)), Once(PhantomData))
     }
 
     /// Runs a stream that `open` opens. Attempts are retried until the first item and never after. The slot and the

@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
-use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, NoFuture, Operation, Rejecter};
+use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter};
 use crate::classify::Verdict;
 use crate::engine::Attempts;
 use crate::rejection::Rejection;
@@ -30,28 +30,33 @@ pin_project! {
     /// # }
     /// ```
     #[must_use = "a call does nothing until it is awaited"]
-    pub struct Run<F, Fut, C = ByClassify, R = ByFrom, H = NoFallback, HFut = NoFuture> {
+    pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback>
+    where
+        F: Operation,
+        H: Fallback<F::Value, F::Error>,
+    {
         #[pin]
-        attempts: Attempts<Fut>,
+        attempts: Attempts<F::Future>,
         operation: F,
         classify: C,
         reject: R,
         fallback: H,
         #[pin]
-        falling_back: Option<HFut>,
+        falling_back: Option<H::Future>,
     }
 }
 
-impl<F, Fut> Run<F, Fut> {
+impl<F: Operation> Run<F> {
     #[inline(always)]
-    pub(super) fn new(attempts: Attempts<Fut>, operation: F) -> Self {
+    pub(super) fn new(attempts: Attempts<F::Future>, operation: F) -> Self {
         Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback, falling_back: None }
     }
 }
 
-impl<F, Fut, T, E, C, R, H, HFut> Run<F, Fut, C, R, H, HFut>
+impl<F, T, E, C, R, H> Run<F, C, R, H>
 where
-    Fut: Future<Output = Result<T, E>>,
+    F: Operation<Value = T, Error = E>,
+    H: Fallback<T, E>,
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     #[inline]
@@ -69,21 +74,21 @@ where
 
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
     #[inline]
-    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, Fut, G, R, H, HFut> {
+    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H> {
         let Self { attempts, operation, reject, fallback, falling_back, .. } = self;
         Run { attempts, operation, classify, reject, fallback, falling_back }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
     #[inline]
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, Fut, C, G, H, HFut> {
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H> {
         let Self { attempts, operation, classify, fallback, falling_back, .. } = self;
         Run { attempts, operation, classify, reject, fallback, falling_back }
     }
 
     /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
     #[inline]
-    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, Fut, C, R, Option<G>, GFut>
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, Option<G>>
     where
         G: FnOnce(E) -> GFut,
         GFut: Future<Output = Result<T, E>>,
@@ -94,13 +99,12 @@ where
     }
 }
 
-impl<F, Fut, T, E, C, R, H, HFut> Future for Run<F, Fut, C, R, H, HFut>
+impl<F, T, E, C, R, H> Future for Run<F, C, R, H>
 where
-    F: Operation<Fut>,
-    Fut: Future<Output = Result<T, E>>,
+    F: Operation<Value = T, Error = E>,
     C: Classifier<T, E>,
     R: Rejecter<E>,
-    H: Fallback<T, E, HFut>,
+    H: Fallback<T, E>,
 {
     type Output = Result<T, E>;
 

@@ -5,6 +5,7 @@ mod subject;
 
 mod allocation;
 mod backoff;
+mod borrowing;
 mod budget;
 mod bulkhead;
 mod circuit;
