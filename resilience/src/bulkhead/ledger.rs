@@ -1,7 +1,7 @@
 //! Who holds a bulkhead's slots, who has lent one to a nested call, and who waits.
 
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -41,12 +41,38 @@ impl Slot {
     }
 }
 
+/// The waiters that have a lender, so that the end of a nested call need not search the queue.
+#[derive(Default)]
+struct Nested {
+    lenders: BTreeMap<WaiterId, LenderId>,
+    /// Always `Some`: `None` sorts first, and so starts the range of a lender.
+    by_lender: BTreeSet<(LenderId, Option<WaiterId>)>,
+}
+
+impl Nested {
+    fn insert(&mut self, id: WaiterId, lender: LenderId) {
+        self.lenders.insert(id, lender);
+        self.by_lender.insert((lender, Some(id)));
+    }
+
+    fn remove(&mut self, id: WaiterId) {
+        if let Some(lender) = self.lenders.remove(&id) {
+            self.by_lender.remove(&(lender, Some(id)));
+        }
+    }
+
+    fn oldest(&self, lender: LenderId) -> Option<WaiterId> {
+        self.by_lender.range((lender, None)..).next().filter(|next| next.0 == lender)?.1
+    }
+}
+
 pub(super) struct Ledger {
     pub settings: Arc<BulkheadSettings>,
     /// The slots that are held or parked. It exceeds the limit only after the limit was lowered.
     pub taken: u64,
-    /// Not empty only while no slot is free. Each waiter has its lender, if it is nested.
-    pub queue: Queue<Option<LenderId>, Slot>,
+    /// Not empty only while no slot is free.
+    pub queue: Queue<(), Slot>,
+    nested: Nested,
     /// The slots that are lent out. A lender that ends before its borrower leaves its slot here.
     loans: BTreeMap<LenderId, Option<Slot>>,
     adaptive: Option<Box<Adaptive>>,
@@ -55,7 +81,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::new(), loans: BTreeMap::new(), adaptive }
+        Self { settings, taken: 0, queue: Queue::new(), nested: Nested::default(), loans: BTreeMap::new(), adaptive }
     }
 
     pub fn limit(&self) -> u32 {
@@ -101,7 +127,22 @@ impl Ledger {
         let BulkheadSettings { queue, max_wait, .. } = *self.settings;
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
         let waker = waker.take_if(|_| self.queue.len() < room as usize && !max_wait.is_zero())?;
-        Some((self.queue.join(lender, waker), max_wait))
+        let id = self.queue.join((), waker);
+        if let Some(lender) = lender {
+            self.nested.insert(id, lender);
+        }
+        Some((id, max_wait))
+    }
+
+    /// As [`Queue::leave`].
+    pub fn leave(&mut self, id: WaiterId, spent: &mut Option<Waker>) -> Option<Slot> {
+        self.nested.remove(id);
+        self.queue.leave(id, spent)
+    }
+
+    fn grant(&mut self, id: WaiterId, slot: Slot, wakers: &mut Wakers) {
+        self.nested.remove(id);
+        self.queue.serve(id, slot, wakers);
     }
 
     pub fn give_back(
@@ -124,10 +165,9 @@ impl Ledger {
                 slot = orphan;
                 continue;
             }
-            let sibling = self.queue.iter().find(|(_, its_lender)| *its_lender == Some(lender));
-            if let Some((id, _)) = sibling {
+            if let Some(sibling) = self.nested.oldest(lender) {
                 self.loans.insert(lender, None);
-                self.queue.serve(id, slot, wakers);
+                self.grant(sibling, slot, wakers);
             }
             return;
         }
@@ -147,7 +187,7 @@ impl Ledger {
         while let Some((id, _)) = self.queue.oldest()
             && let Some(slot) = self.take(None)
         {
-            self.queue.serve(id, slot, wakers);
+            self.grant(id, slot, wakers);
         }
     }
 }

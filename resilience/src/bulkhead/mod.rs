@@ -91,7 +91,7 @@ impl Slots {
     /// Leaves the queue. A slot that had just been granted is now the caller's to use or release.
     pub fn leave(&self, id: WaiterId) -> Option<Slot> {
         let mut spent = None;
-        self.locked.lock().ledger.queue.leave(id, &mut spent)
+        self.locked.lock().ledger.leave(id, &mut spent)
     }
 
     /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.

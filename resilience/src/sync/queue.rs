@@ -35,11 +35,6 @@ impl<Request: Copy, Grant> Queue<Request, Grant> {
         id
     }
 
-    /// The waiters that are not served yet, oldest first.
-    pub fn iter(&self) -> impl Iterator<Item = (WaiterId, Request)> {
-        self.waiting.iter().map(|(id, (request, _))| (*id, *request))
-    }
-
     #[inline]
     pub fn oldest(&self) -> Option<(WaiterId, Request)> {
         self.waiting.first_key_value().map(|(id, (request, _))| (*id, *request))
