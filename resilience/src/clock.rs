@@ -90,7 +90,9 @@ pub(crate) fn may_be_paused() -> bool {
     match LAST.get() {
         Some((last, answer)) if last == worker => answer,
         _ => {
-            let answer = Handle::try_current().is_ok_and(|rt| rt.runtime_flavor() == RuntimeFlavor::CurrentThread);
+            // Outside a runtime, asking is free, and the thread may enter a paused one next.
+            let Ok(runtime) = Handle::try_current() else { return false };
+            let answer = runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
             LAST.set(Some((worker, answer)));
             answer
         }

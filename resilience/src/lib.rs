@@ -102,7 +102,7 @@ pub use resilience_macros::{Classify, resilient};
 
 /// The future and the stream that a [`Policy`] returns, and the markers in their types.
 pub mod call {
-    pub use crate::policy::{ByClassify, ByFrom, NoFallback, Once, Run, RunStream};
+    pub use crate::policy::{ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback};
 }
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.

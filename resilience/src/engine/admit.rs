@@ -194,7 +194,9 @@ impl Call {
         let watched =
             self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot.is_some_and(|s| s.measured);
         if now.is_some() || watched || self.streams {
-            self.start_clock(now.unwrap_or_else(clock::now));
+            // Admitting a probe has run the listeners, whose time is not the body's.
+            let known = now.filter(|_| !self.permits.ticket.is_some_and(Ticket::is_probe));
+            self.start_clock(known.unwrap_or_else(clock::now));
         }
     }
 

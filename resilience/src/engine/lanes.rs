@@ -86,7 +86,9 @@ impl Lanes {
     pub fn replace(&self, plan: Plan) {
         let mut current = self.plan.lock();
         *current = plan;
-        self.version.store(next_version(), Ordering::Relaxed);
+        let retired = self.version.swap(next_version(), Ordering::Relaxed);
+        drop(current);
+        swap_spare(retired, None);
     }
 
     #[inline(always)]
@@ -108,5 +110,12 @@ impl Lanes {
         drop(plan);
         self.lanes.get_or(|| RefCell::new(lane.clone())).replace(lane.clone());
         lane
+    }
+}
+
+impl Drop for Lanes {
+    /// Other threads' spares are out of reach, but a program with one thread keeps nothing of a policy that is gone.
+    fn drop(&mut self) {
+        swap_spare(self.version.load(Ordering::Relaxed), None);
     }
 }

@@ -1,9 +1,10 @@
 //! What a call can be given in place of the defaults. Each hook is a closure, or a marker for its absence.
 
-use std::future::Pending;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
 
 use crate::classify::probe::judge_result;
 use crate::classify::{Classify, Verdict};
@@ -25,7 +26,7 @@ pub struct ByFrom;
 #[derive(Debug)]
 pub struct NoFallback;
 
-/// The future is an associated type, here and in [`Fallback`]. As a second parameter of a call's type it would have
+/// The future is an associated type. As a second parameter of a call's type it would have
 /// lifetimes of its own, and a task that joins calls whose closures borrow could not be proved `Send`.
 pub trait Operation {
     type Value;
@@ -108,41 +109,57 @@ impl<E: FromRejection> Rejecter<E> for ByFrom {
 }
 
 pub trait Fallback<T, E> {
-    type Future;
-
     /// Starts the fallback, or gives the error back.
-    fn start(&mut self, error: E) -> Result<Self::Future, E>;
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E>;
 
-    fn poll(future: Pin<&mut Self::Future>, cx: &mut Context<'_>) -> Poll<Result<T, E>>;
+    /// `None` until it has started.
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Poll<Result<T, E>>>;
 }
-
-impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnOnce(E) -> Fut> Fallback<T, E> for Option<F> {
-    type Future = Fut;
-
-    fn start(&mut self, error: E) -> Result<Fut, E> {
-        match self.take() {
-            Some(fallback) => Ok(fallback(error)),
-            None => Err(error),
-        }
-    }
-
-    fn poll(future: Pin<&mut Fut>, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
-        future.poll(cx)
-    }
-}
-
-/// The future of a fallback that does not exist.
-type NoFuture = Pending<()>;
 
 impl<T, E> Fallback<T, E> for NoFallback {
-    type Future = NoFuture;
-
-    #[inline]
-    fn start(&mut self, error: E) -> Result<NoFuture, E> {
+    #[inline(always)]
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E> {
         Err(error)
     }
 
-    fn poll(_: Pin<&mut NoFuture>, _: &mut Context<'_>) -> Poll<Result<T, E>> {
-        Poll::Pending
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Option<Poll<Result<T, E>>> {
+        None
+    }
+}
+
+type PollFn<Fut, Output> = fn(Pin<&mut Fut>, &mut Context<'_>) -> Poll<Output>;
+
+pin_project! {
+    /// Marks a call with a fallback.
+    // Function pointers stand in for trait bounds, which the compiler fails to prove of a borrowing closure, or of one
+    // that takes a `Box<dyn Error>`, when it checks that a task is `Send`.
+    pub struct WithFallback<F, Fut, T, E> {
+        fallback: Option<F>,
+        #[pin]
+        future: Option<Fut>,
+        start: fn(F, E) -> Fut,
+        poll: PollFn<Fut, Result<T, E>>,
+    }
+}
+
+impl<F: FnOnce(E) -> Fut, Fut: Future<Output = Result<T, E>>, T, E> WithFallback<F, Fut, T, E> {
+    pub(super) fn new(fallback: F) -> Self {
+        Self { fallback: Some(fallback), future: None, start: |fallback, error| fallback(error), poll: Fut::poll }
+    }
+}
+
+impl<F, Fut, T, E> Fallback<T, E> for WithFallback<F, Fut, T, E> {
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E> {
+        let mut this = self.project();
+        let Some(fallback) = this.fallback.take() else { return Err(error) };
+        this.future.set(Some((this.start)(fallback, error)));
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Poll<Result<T, E>>> {
+        let this = self.project();
+        Some((this.poll)(this.future.as_pin_mut()?, cx))
     }
 }

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 pub use builder::PolicyBuilder;
-pub use hooks::{ByClassify, ByFrom, NoFallback, Once};
+pub use hooks::{ByClassify, ByFrom, NoFallback, Once, WithFallback};
 #[cfg(feature = "tower")]
 pub(crate) use hooks::{Classifier, Rejecter};
 pub use run::Run;
@@ -97,7 +97,7 @@ impl Policy {
     /// assert_eq!(tokens.try_collect::<String>().await?, "Hello, world");
     /// # Ok(()) }
     /// ```
-    pub fn stream<F, Fut, S, T, E>(&self, open: F) -> RunStream<F, Fut, S>
+    pub fn stream<F, Fut, S, T, E>(&self, open: F) -> RunStream<F>
     where
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<S, E>>,

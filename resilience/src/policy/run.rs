@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
-use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter};
+use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::classify::Verdict;
 use crate::engine::Attempts;
 use crate::rejection::Rejection;
@@ -33,30 +33,27 @@ pin_project! {
     pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback>
     where
         F: Operation,
-        H: Fallback<F::Value, F::Error>,
     {
         #[pin]
         attempts: Attempts<F::Future>,
         operation: F,
         classify: C,
         reject: R,
-        fallback: H,
         #[pin]
-        falling_back: Option<H::Future>,
+        fallback: H,
     }
 }
 
 impl<F: Operation> Run<F> {
     #[inline(always)]
     pub(super) fn new(attempts: Attempts<F::Future>, operation: F) -> Self {
-        Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback, falling_back: None }
+        Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
     }
 }
 
 impl<F, T, E, C, R, H> Run<F, C, R, H>
 where
     F: Operation<Value = T, Error = E>,
-    H: Fallback<T, E>,
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     #[inline]
@@ -75,27 +72,27 @@ where
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
     #[inline]
     pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H> {
-        let Self { attempts, operation, reject, fallback, falling_back, .. } = self;
-        Run { attempts, operation, classify, reject, fallback, falling_back }
+        let Self { attempts, operation, reject, fallback, .. } = self;
+        Run { attempts, operation, classify, reject, fallback }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
     #[inline]
     pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H> {
-        let Self { attempts, operation, classify, fallback, falling_back, .. } = self;
-        Run { attempts, operation, classify, reject, fallback, falling_back }
+        let Self { attempts, operation, classify, fallback, .. } = self;
+        Run { attempts, operation, classify, reject, fallback }
     }
 
     /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
     #[inline]
-    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, Option<G>>
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, WithFallback<G, GFut, T, E>>
     where
         G: FnOnce(E) -> GFut,
         GFut: Future<Output = Result<T, E>>,
     {
         let Self { mut attempts, operation, classify, reject, .. } = self;
         attempts.call_mut().set_fallback();
-        Run { attempts, operation, classify, reject, fallback: Some(fallback), falling_back: None }
+        Run { attempts, operation, classify, reject, fallback: WithFallback::new(fallback) }
     }
 }
 
@@ -111,19 +108,19 @@ where
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        if this.falling_back.is_none() {
-            let ended = ready!(this.attempts.poll(
-                cx,
-                || this.operation.start(),
-                |result| this.classify.classify(result),
-                |rejection| this.reject.reject(rejection),
-            ));
-            match ended.unless_fallback().map_err(|error| this.fallback.start(error)) {
-                Ok(result) => return Poll::Ready(result),
-                Err(Err(error)) => return Poll::Ready(Err(error)),
-                Err(Ok(future)) => this.falling_back.set(Some(future)),
-            }
+        if let Some(poll) = this.fallback.as_mut().poll(cx) {
+            return poll;
         }
-        this.falling_back.as_pin_mut().map_or(Poll::Pending, |future| H::poll(future, cx))
+        let ended = ready!(this.attempts.poll(
+            cx,
+            || this.operation.start(),
+            |result| this.classify.classify(result),
+            |rejection| this.reject.reject(rejection),
+        ));
+        match ended.unless_fallback().map_err(|error| this.fallback.as_mut().start(error)) {
+            Ok(result) => Poll::Ready(result),
+            Err(Err(error)) => Poll::Ready(Err(error)),
+            Err(Ok(())) => this.fallback.poll(cx).unwrap_or(Poll::Pending),
+        }
     }
 }

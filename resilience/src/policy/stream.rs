@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use futures_core::{FusedStream, Stream};
 use pin_project_lite::pin_project;
 
-use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Rejecter};
+use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Operation, Rejecter};
 use crate::classify::Verdict;
 use crate::engine::{Attempts, Call, Held};
 use crate::rejection::Rejection;
@@ -14,9 +14,12 @@ use crate::rejection::Rejection;
 pin_project! {
     /// The stream of [`Policy::stream`](crate::Policy::stream). It ends after its first error.
     #[must_use = "a stream does nothing until it is polled"]
-    pub struct RunStream<F, Fut, S, C = ByClassify, R = ByFrom> {
+    pub struct RunStream<F, C = ByClassify, R = ByFrom>
+    where
+        F: Operation,
+    {
         #[pin]
-        stage: Stage<Fut, S>,
+        stage: Stage<F::Future, F::Value>,
         open: F,
         classify: C,
         reject: R,
@@ -60,7 +63,7 @@ where
     }
 }
 
-impl<F, Fut, S> RunStream<F, Fut, S> {
+impl<F: Operation> RunStream<F> {
     pub(super) fn new(mut call: Call, open: F) -> Self {
         call.set_hold(true);
         let stage = Stage::Opening { attempts: Attempts::new(call, None) };
@@ -68,10 +71,7 @@ impl<F, Fut, S> RunStream<F, Fut, S> {
     }
 }
 
-impl<F, Fut, S, T, E, C, R> RunStream<F, Fut, S, C, R>
-where
-    S: Stream<Item = Result<T, E>>,
-{
+impl<F: Operation<Error = E>, E, C, R> RunStream<F, C, R> {
     /// As [`Run::key`](crate::Run::key).
     pub fn key(self, key: impl AsRef<str>) -> Self {
         self.set(|call| call.set_key(key.as_ref()))
@@ -90,21 +90,19 @@ where
     }
 
     /// Judges each error in place of its [`Classify`](crate::Classify).
-    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, Fut, S, G, R> {
+    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, G, R> {
         RunStream { stage: self.stage, open: self.open, classify, reject: self.reject }
     }
 
     /// As [`Run::on_reject`](crate::Run::on_reject).
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, Fut, S, C, G> {
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G> {
         RunStream { stage: self.stage, open: self.open, classify: self.classify, reject }
     }
 }
 
-impl<F, Fut, S, T, E, C, R> Stream for RunStream<F, Fut, S, C, R>
+impl<F, T, E, C, R> Stream for RunStream<F, C, R>
 where
-    F: FnMut() -> Fut,
-    Fut: Future<Output = Result<S, E>>,
-    S: Stream<Item = Result<T, E>>,
+    F: Operation<Error = E, Value: Stream<Item = Result<T, E>>>,
     C: ErrorClassifier<E>,
     R: Rejecter<E>,
 {
@@ -116,7 +114,7 @@ where
             StageView::Opening { mut attempts } => {
                 let ended = ready!(attempts.as_mut().poll(
                     cx,
-                    || FirstItem { opening: (this.open)(), stream: None },
+                    || FirstItem { opening: this.open.start(), stream: None },
                     |result| result.as_ref().map_or_else(|error| this.classify.classify(error), |_| Verdict::success()),
                     |rejection| this.reject.reject(rejection),
                 ));
@@ -152,7 +150,7 @@ where
     }
 }
 
-impl<F, Fut, S, C, R> FusedStream for RunStream<F, Fut, S, C, R>
+impl<F: Operation, C, R> FusedStream for RunStream<F, C, R>
 where
     Self: Stream,
 {

@@ -1,6 +1,7 @@
 //! Calls whose closures borrow can be joined in a spawned task.
 
 use futures_util::future::try_join_all;
+use futures_util::{Stream, StreamExt, stream};
 use resilience::{Policy, Registry, Retry, Verdict};
 use tests::{Fault, TRANSIENT};
 
@@ -33,4 +34,26 @@ async fn a_task_may_fan_out_over_borrowed_items() {
         try_join_all(texts.iter().map(|text| policy.run(|| length::<anyhow::Error>(text)))).await
     });
     assert_eq!(task.await.unwrap().unwrap(), [1, 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_may_await_a_borrowing_call_with_a_boxed_error_and_a_fallback() {
+    async fn echo(text: &str) -> Result<&str, Box<dyn std::error::Error + Send + Sync>> {
+        if text.is_empty() { Err("empty".into()) } else { Ok(text) }
+    }
+    let (policy, text) = (policy(), "abc".to_owned());
+    let task = tokio::spawn(async move { policy.run(|| echo("")).fallback(|_| echo(&text)).await.map(str::len) });
+    assert_eq!(task.await.unwrap().unwrap(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_may_join_streams_that_borrow() {
+    async fn words(text: &str) -> Result<impl Stream<Item = Result<&str, Fault>>, Fault> {
+        Ok(stream::iter(Vec::from_iter(text.split(' ').map(Ok))))
+    }
+    let (policy, text) = (policy(), "a b c".to_owned());
+    let task = tokio::spawn(async move {
+        tokio::join!(policy.stream(|| words(&text)).count(), policy.stream(|| words(&text[2..])).count())
+    });
+    assert_eq!(task.await.unwrap(), (3, 2));
 }

@@ -18,4 +18,5 @@ mod registry;
 mod reload;
 mod retry;
 mod runtimes;
+mod threads;
 mod time_limits;
