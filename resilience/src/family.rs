@@ -25,6 +25,11 @@ pub(crate) trait State: Sized {
     /// Reads the settings, and whether keys split the state, if the options say.
     fn settings(options: &Options) -> (Self::Settings, Option<bool>);
 
+    /// Whether a fleet shares the state, so that no key may split it.
+    fn is_shared(_: &Self::Settings) -> bool {
+        false
+    }
+
     fn new(name: &Arc<str>, settings: Arc<Self::Settings>, hub: &Arc<Hub>) -> Self;
 
     /// A fresh state with the same settings, for one key.
@@ -58,6 +63,9 @@ pub(crate) struct Family<S: State> {
     pub whole: S,
     /// Whether keys split it, for a policy that does not name it and for one that does.
     split: [AtomicBool; 2],
+    shared: AtomicBool,
+    /// Whether a key would have split it while it was shared.
+    refused_a_key: AtomicBool,
     members: OnceCell<DashMap<Arc<str>, Arc<Member<S>>, foldhash::fast::RandomState>>,
     /// Held to add or evict a key, and to change all of them, so that a new key misses no change.
     ring: Mutex<Ring<S>>,
@@ -85,6 +93,8 @@ impl<S: State> Family<S> {
             whole: S::new(&name, settings.clone(), hub),
             name,
             split: split(per_key).map(AtomicBool::new),
+            shared: AtomicBool::new(S::is_shared(&settings)),
+            refused_a_key: AtomicBool::new(false),
             members: OnceCell::new(),
             ring: Mutex::new(Ring { settings, keys: VecDeque::new(), steps: 0, overflow: None }),
         }
@@ -97,6 +107,8 @@ impl<S: State> Family<S> {
             return;
         }
         self.split.iter().zip(split(per_key)).for_each(|(flag, split)| flag.store(split, Ordering::SeqCst));
+        self.shared.store(S::is_shared(&settings), Ordering::SeqCst);
+        self.refused_a_key.store(false, Ordering::SeqCst);
         self.for_each(|_, state| state.configure(&settings, later));
     }
 
@@ -120,7 +132,23 @@ impl<S: State> Family<S> {
     /// The state for a call with this key, or `None` if it is the whole.
     pub fn member(&self, key: &str, named: bool, max_keys: u32) -> Option<Arc<Member<S>>> {
         let split = self.split[usize::from(named)].load(Ordering::SeqCst);
+        if split && self.shared.load(Ordering::SeqCst) {
+            self.refuse_key();
+            return None;
+        }
         split.then(|| self.find(key).unwrap_or_else(|| self.add(key, max_keys as usize)))
+    }
+
+    /// A key that is given at run time cannot fail a build. Its call uses the whole, which keeps to the fleet's quota.
+    #[cold]
+    fn refuse_key(&self) {
+        if !self.has_refused_a_key() && !self.refused_a_key.swap(true, Ordering::SeqCst) {
+            tracing::error!(name = ?self.name, "a `key` cannot split a `shared` state; set `per_key = false`");
+        }
+    }
+
+    pub fn has_refused_a_key(&self) -> bool {
+        self.refused_a_key.load(Ordering::SeqCst)
     }
 
     #[cold]

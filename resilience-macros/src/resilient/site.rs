@@ -32,6 +32,7 @@ pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
     });
     let policy = optional(options.policy.as_ref(), &path);
     let (retry, hedge, reject) = (options.can_retry(), options.can_hedge(), options.can_reject());
+    let key = options.key.is_some();
     quote!({
         const __ENTRIES: &[#path::Entry<'static>] = &[#(#entries),*];
         const _: () = {
@@ -46,7 +47,7 @@ pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
             __path,
             #policy,
             __ENTRIES,
-            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject },
+            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject, key: #key },
             (::core::file!(), ::core::line!()),
         );
         #path::submit!(&__SITE);

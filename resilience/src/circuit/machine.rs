@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::peers::Peers;
 use super::window::{Totals, Window, one};
 use crate::classify::Health;
 use crate::clock::{Time, nanos};
@@ -15,7 +16,7 @@ use crate::random::Random;
 /// The share of calls that a ramp admits at its very start, so that it is not in effect still open.
 const RAMP_FLOOR: f64 = 0.05;
 
-enum Phase {
+pub(super) enum Phase {
     /// While ramping up, each call adds the current share to `ramp_credit`, and needs a credit of 1.
     Closed {
         ramp_credit: Option<f64>,
@@ -34,6 +35,16 @@ enum Phase {
 }
 
 pub(super) type ProbeId = NonZeroU32;
+
+/// An operator's hold on a circuit, which outranks `mode`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Force {
+    /// [`CircuitState::ForcedOpen`] or [`CircuitState::ForcedClosed`].
+    pub state: CircuitState,
+    /// When the circuit resets itself.
+    pub ends: Time,
+    pub reason: Option<Arc<str>>,
+}
 
 /// How an admitted call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,20 +67,22 @@ pub(super) struct Machine {
     pub epoch: u32,
     pub since: Time,
     pub cause: Cause,
-    /// An operator's [`CircuitState::ForcedOpen`] or [`CircuitState::ForcedClosed`], which outranks `mode`.
-    pub forced: Option<CircuitState>,
+    pub forced: Option<Force>,
+    /// Only while the circuit is `shared`.
+    pub peers: Option<Box<Peers>>,
     phase: Phase,
     window: Window,
     /// The failures since the last success, and when the first of them came.
-    streak: (u32, Time),
-    failed_probes: u32,
+    pub streak: (u32, Time),
+    pub failed_probes: u32,
     last_probe: ProbeId,
 }
 
 impl Machine {
-    pub fn new(settings: Arc<CircuitSettings>, forced: Option<CircuitState>, now: Time) -> Self {
+    pub fn new(settings: Arc<CircuitSettings>, forced: Option<Force>, now: Time) -> Self {
         let mut machine = Self {
             window: Window::new(&settings, now),
+            peers: settings.shared.then(Box::default),
             settings,
             epoch: 0,
             since: now,
@@ -94,6 +107,14 @@ impl Machine {
         }
     }
 
+    /// The state, given that a force may have run out since anything last happened.
+    pub fn state_at(&self, now: impl FnOnce() -> Time) -> CircuitState {
+        match &self.forced {
+            Some(force) if now() >= force.ends => self.forced_by_mode().unwrap_or(CircuitState::Closed),
+            _ => self.state(),
+        }
+    }
+
     pub fn totals(&self) -> Totals {
         self.window.totals()
     }
@@ -111,8 +132,11 @@ impl Machine {
     /// The time during which every call is refused.
     pub fn pause(&self) -> Option<Range<Time>> {
         match self.phase {
-            Phase::Open { luck } => Some(self.since..self.since + self.break_length(luck)),
-            Phase::ForcedOpen => Some(Time(0)..Time::NEVER),
+            Phase::Open { luck } => {
+                let hold = self.peers.as_ref().and_then(|peers| peers.hold);
+                Some(self.since..hold.map_or_else(|| self.since + self.break_length(luck), |hold| hold.ends))
+            }
+            Phase::ForcedOpen => Some(Time(0)..self.force_ends()),
             _ => None,
         }
     }
@@ -123,7 +147,10 @@ impl Machine {
         let harmless = self.has_sample(self.window.newest()) && self.excess(self.totals()).is_none();
         match self.phase {
             Phase::Closed { .. } if harmless => Some(self.window.current()),
-            Phase::ForcedClosed => Some(self.window.current()),
+            Phase::ForcedClosed => {
+                let Range { start, end } = self.window.current();
+                Some(start..end.min(self.force_ends()))
+            }
             _ => None,
         }
     }
@@ -132,7 +159,10 @@ impl Machine {
     pub fn catch_up(&mut self, successes: u64, now: Time) {
         if successes > 0 {
             self.window.add(Totals { calls: successes, ..Totals::default() });
-            self.streak.0 = 0;
+            self.succeeded(successes);
+        }
+        if self.forced.is_some() && now >= self.force_ends() {
+            self.reset(now);
         }
         self.window.advance(now);
         // If the clock has gone back, what began later begins now.
@@ -140,11 +170,28 @@ impl Machine {
         self.streak.1 = self.streak.1.min(now);
     }
 
+    fn succeeded(&mut self, successes: u64) {
+        self.streak.0 = 0;
+        self.peers.iter_mut().for_each(|peers| peers.successes += successes);
+    }
+
+    /// Whether the fleet, if there is one, leaves the next probe to this instance.
+    fn may_probe(&mut self, now: Time) -> bool {
+        let luck = if let Phase::Open { luck } = self.phase { luck } else { 0.0 };
+        let jitter =
+            Duration::from_nanos((nanos(self.settings.open_for) as f64 * self.settings.open_jitter * luck) as u64);
+        self.peers.as_mut().is_none_or(|peers| peers.may_probe(now, jitter))
+    }
+
     pub fn admit(&mut self, now: Time) -> Admission {
-        if let Some(pause) = self.pause() {
-            if now < pause.end {
-                return Admission::Refused(time_left(&pause, now));
-            }
+        let pause = self.pause();
+        if let Some(pause) = pause.as_ref().filter(|pause| now < pause.end) {
+            return Admission::Refused(time_left(pause, now));
+        }
+        if self.peers.is_some() && !self.may_probe(now) {
+            return Admission::Refused(None);
+        }
+        if pause.is_some() {
             self.enter(Phase::HalfOpen { running: Vec::new(), passed: 0 }, Cause::BreakEnded, now);
         }
         // A ramp that refuses nothing would only hide outcomes from the window.
@@ -187,15 +234,14 @@ impl Machine {
                 self.failed_probes = self.failed_probes.saturating_add(1);
                 self.open(Cause::ProbeFailed, now, random);
             } else if sample.health == Health::Success && *passed >= self.settings.probes {
-                let ramp_credit = self.settings.ramp_up.map(|_| 1.0);
-                self.start_afresh(Phase::Closed { ramp_credit }, Cause::ProbesSucceeded, now);
+                self.recover(now);
             }
             return;
         }
         match sample.health {
             Health::Unknown if !sample.slow => return,
             Health::Unknown => {}
-            Health::Success => self.streak.0 = 0,
+            Health::Success => self.succeeded(1),
             Health::Failure if self.streak.0 == 0 => self.streak = (1, now),
             Health::Failure => self.streak.0 = self.streak.0.saturating_add(1),
         }
@@ -203,6 +249,11 @@ impl Machine {
         if let (Phase::Closed { .. }, Some(cause)) = (&self.phase, self.reason_to_open(now)) {
             self.open(cause, now, random);
         }
+    }
+
+    pub fn recover(&mut self, now: Time) {
+        let ramp_credit = self.settings.ramp_up.map(|_| 1.0);
+        self.start_afresh(Phase::Closed { ramp_credit }, Cause::ProbesSucceeded, now);
     }
 
     /// Starts a break, unless the circuit is forced.
@@ -235,7 +286,7 @@ impl Machine {
         }
     }
 
-    fn min_calls(&self) -> u64 {
+    pub fn min_calls(&self) -> u64 {
         self.settings.min_calls.min(self.settings.window_calls.unwrap_or(u32::MAX)).into()
     }
 
@@ -260,28 +311,38 @@ impl Machine {
         if (settings.window, settings.window_calls) != (self.settings.window, self.settings.window_calls) {
             self.window = self.window.reshaped(&settings, now);
         }
+        self.peers = settings.shared.then(|| self.peers.take().unwrap_or_default());
         self.settings = settings;
         self.follow_force(now);
     }
 
-    pub fn force(&mut self, state: CircuitState, now: Time) {
-        self.forced = Some(state);
-        self.follow_force(now);
+    /// Forces the circuit, or with `None` resets it.
+    pub fn steer(&mut self, force: Option<Force>, now: Time) {
+        self.forced = force.filter(|force| now < force.ends);
+        if self.forced.is_some() { self.follow_force(now) } else { self.reset(now) }
     }
 
-    pub fn reset(&mut self, now: Time) {
+    fn reset(&mut self, now: Time) {
         self.forced = None;
         self.start_afresh(Phase::Closed { ramp_credit: None }, Cause::Reset, now);
         self.follow_force(now);
     }
 
-    /// Enters or leaves a forced state, as the operator and `mode` say.
-    fn follow_force(&mut self, now: Time) {
-        let wanted = self.forced.or(match self.settings.mode {
+    fn force_ends(&self) -> Time {
+        self.forced.as_ref().map_or(Time::NEVER, |force| force.ends)
+    }
+
+    fn forced_by_mode(&self) -> Option<CircuitState> {
+        match self.settings.mode {
             Mode::Open => Some(CircuitState::ForcedOpen),
             Mode::Closed => Some(CircuitState::ForcedClosed),
             Mode::Auto | Mode::Observe => None,
-        });
+        }
+    }
+
+    /// Enters or leaves a forced state, as the operator and `mode` say.
+    fn follow_force(&mut self, now: Time) {
+        let wanted = self.forced.as_ref().map(|force| force.state).or(self.forced_by_mode());
         match (wanted, &self.phase) {
             (Some(state), _) if state == self.state() => {}
             (Some(CircuitState::ForcedOpen), _) => self.enter(Phase::ForcedOpen, Cause::Forced, now),
@@ -307,7 +368,10 @@ impl Machine {
         self.enter(phase, cause, now);
     }
 
-    fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
+    pub fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
+        if let Some(peers) = &mut self.peers {
+            peers.hold.take_if(|_| !matches!(phase, Phase::HalfOpen { .. }));
+        }
         (self.phase, self.cause, self.since) = (phase, cause, now);
         self.epoch = self.epoch.wrapping_add(1);
     }

@@ -9,6 +9,8 @@
 mod machine;
 #[cfg(test)]
 mod models;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
+mod peers;
 mod successes;
 mod window;
 
@@ -16,8 +18,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use machine::Sample;
 use machine::{Admission, Machine, ProbeId, time_left};
+pub(crate) use machine::{Force, Sample};
+use peers::Order;
+#[cfg(feature = "redis")]
+pub(crate) use peers::{Hold, News, Report};
 use successes::Successes;
 pub(crate) use window::Totals;
 
@@ -128,6 +133,8 @@ pub(crate) struct Status {
     pub retry_after: Option<Duration>,
     pub window: Totals,
     pub changes: u64,
+    /// `None` unless it is shared.
+    pub in_sync: Option<bool>,
 }
 
 impl Breaker {
@@ -219,11 +226,19 @@ impl Breaker {
     }
 
     pub fn force(&self, state: CircuitState, now: Time, later: &mut Deferred) {
-        self.decide(now, None, later, |machine| machine.force(state, now));
+        self.steer(Some(Force { state, ends: Time::NEVER, reason: None }), now, later);
     }
 
     pub fn reset(&self, now: Time, later: &mut Deferred) {
-        self.decide(now, None, later, |machine| machine.reset(now));
+        self.steer(None, now, later);
+    }
+
+    /// Forces the circuit, or with `None` resets it: on every instance, if it is shared.
+    pub fn steer(&self, force: Option<Force>, now: Time, later: &mut Deferred) {
+        self.decide(now, None, later, |machine| {
+            machine.peers.iter_mut().for_each(|peers| peers.order = Some(Order { given: now, force: force.clone() }));
+            machine.steer(force, now);
+        });
     }
 
     #[cfg(feature = "testing")]
@@ -232,7 +247,8 @@ impl Breaker {
     }
 
     pub fn state(&self) -> CircuitState {
-        self.locked.lock().machine.state()
+        let machine = &self.locked.lock().machine;
+        machine.state_at(clock::now)
     }
 
     pub fn status(&self, now: Time) -> Status {
@@ -243,6 +259,7 @@ impl Breaker {
             retry_after: machine.pause().and_then(|pause| time_left(&pause, now)),
             window: machine.totals(),
             changes: 0,
+            in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),
         });
         Status { changes: self.locked.lock().changes, ..status }
     }
@@ -257,9 +274,8 @@ impl Breaker {
     ) -> R {
         let mut locked = self.locked.lock();
         let Locked { machine, enrolled, changes } = &mut *locked;
-        machine.catch_up(self.successes.collect(*enrolled), now);
-
         let (from, epoch) = (machine.state(), machine.epoch);
+        machine.catch_up(self.successes.collect(*enrolled), now);
         let result = step(machine);
         let (to, cause) = (machine.state(), machine.cause);
 
@@ -309,13 +325,22 @@ impl State for Breaker {
         (settings, Some(per_key))
     }
 
+    fn is_shared(settings: &CircuitSettings) -> bool {
+        settings.shared
+    }
+
     fn new(name: &Arc<str>, settings: Arc<CircuitSettings>, hub: &Arc<Hub>) -> Self {
         Self::create(name, Machine::new(settings, None, clock::now()), false, hub)
     }
 
     fn for_key(&self) -> Self {
         let machine = &self.locked.lock().machine;
-        Self::create(&self.name, Machine::new(machine.settings.clone(), machine.forced, clock::now()), true, &self.hub)
+        Self::create(
+            &self.name,
+            Machine::new(machine.settings.clone(), machine.forced.clone(), clock::now()),
+            true,
+            &self.hub,
+        )
     }
 
     fn configure(&self, settings: &Arc<CircuitSettings>, later: &mut Deferred) {

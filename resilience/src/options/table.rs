@@ -79,6 +79,8 @@ group! {
         mode(Mode) -> Mode, Mode::KIND, Mode::DEFAULT;
         /// Whether each `key` has a circuit of its own. Default: true.
         per_key(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
+        /// Whether it is one circuit for the whole fleet, through Redis. Default: false.
+        shared(bool) -> bool, Kind::Flag, Is(Input::Flag(false));
     }
 }
 
@@ -161,6 +163,8 @@ group! {
         max_wait(Duration) -> Duration, Kind::DurationOrZero, Is(seconds(0));
         /// Whether each `key` has a limit of its own. Default: only if the limit is unnamed.
         per_key(bool) -> Option<bool>, Kind::Flag, Unset;
+        /// Whether it is one quota for the whole fleet, through Redis. Default: false.
+        shared(bool) -> bool, Kind::Flag, Is(Input::Flag(false));
     }
 }
 

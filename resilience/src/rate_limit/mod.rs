@@ -6,12 +6,17 @@
 mod bucket;
 #[cfg(test)]
 mod models;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
+mod stock;
 
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use bucket::Bucket;
+use stock::Stock;
+#[cfg(feature = "redis")]
+pub(crate) use stock::{TopUp, Usage};
 
 use crate::clock::{self, Time};
 use crate::family::State;
@@ -25,6 +30,8 @@ struct Locked {
     settings: Arc<RateLimitSettings>,
     /// `None` while nothing defines the rate.
     bucket: Option<Bucket>,
+    /// Only while a fleet shares the limit.
+    stock: Option<Box<Stock>>,
     /// Each waiter has its cost, and is told whether it got its tokens.
     queue: Queue<u32, bool>,
     /// The sum of the waiters' costs.
@@ -52,12 +59,14 @@ pub(crate) enum Progress {
 pub(crate) struct Status {
     pub tokens: f64,
     pub queued: u64,
+    /// `None` unless it is shared.
+    pub in_sync: Option<bool>,
 }
 
 impl Limiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
-        Self(Mutex::new(Locked { settings, bucket, queue: Queue::new(), queued_cost: 0 }))
+        Self(Mutex::new(Locked { settings, bucket, stock: None, queue: Queue::new(), queued_cost: 0 }))
     }
 
     /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
@@ -65,19 +74,21 @@ impl Limiter {
     pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Time, waker: Option<&Waker>) -> Tokens {
         self.update(&mut Wakers::default(), |locked, now, _| {
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
-            if locked.queue.len() == 0 && bucket.take(cost) {
+            if locked.queue.len() == 0 && take(bucket, &mut locked.stock, cost) {
                 return Tokens::Taken;
             }
             if !bucket.can_ever_hold(cost) {
                 return Tokens::Refused(None);
             }
-            let wait = bucket.wait_for(locked.queued_cost + weight(cost));
+            let wait = wait_for(bucket, &locked.stock, locked.queued_cost + weight(cost));
+            let waker = waker.filter(|_| wait <= locked.settings.max_wait && now + wait < cutoff());
+            locked.stock.iter_mut().for_each(|stock| stock.miss(cost, waker.is_none()));
             match waker {
-                Some(waker) if wait <= locked.settings.max_wait && now + wait < cutoff() => {
+                Some(waker) => {
                     locked.queued_cost += weight(cost);
                     Tokens::Queued(locked.queue.join(cost, waker.clone()), locked.settings.max_wait)
                 }
-                _ => Tokens::Refused(Some(wait)),
+                None => Tokens::Refused(Some(wait)),
             }
         })
     }
@@ -89,7 +100,7 @@ impl Limiter {
             Some(false) => Progress::Refused,
             None => match (locked.queue.oldest(), &locked.bucket) {
                 (Some((oldest, cost)), Some(bucket)) if oldest == id => {
-                    Progress::Waiting(now + bucket.wait_for(cost.into()))
+                    Progress::Waiting(now + wait_for(bucket, &locked.stock, cost.into()))
                 }
                 _ => Progress::Waiting(Time::NEVER),
             },
@@ -105,24 +116,35 @@ impl Limiter {
                 Some(false) => return Err(None),
                 None => locked.queued_cost -= weight(cost),
             }
-            Err(locked.bucket.as_ref().map(|bucket| bucket.wait_for(locked.queued_cost + weight(cost))))
+            Err(locked.bucket.as_ref().map(|bucket| wait_for(bucket, &locked.stock, locked.queued_cost + weight(cost))))
         })
     }
 
     /// Corrects the balance for an attempt that took `reserved` tokens and used `used`.
     pub fn settle(&self, reserved: u32, used: u32) {
         let surplus = i64::from(reserved) - i64::from(used);
-        self.change(&mut Wakers::default(), |locked, _| locked.bucket.as_mut().map(|bucket| bucket.adjust(surplus)));
+        self.change(&mut Wakers::default(), |locked, _| {
+            locked.bucket.iter_mut().for_each(|bucket| bucket.adjust(surplus));
+            locked.stock.iter_mut().for_each(|stock| stock.adjust(surplus));
+        });
     }
 
     pub fn pause(&self, length: Duration) {
-        self.change(&mut Wakers::default(), |locked, _| locked.bucket.as_mut().map(|bucket| bucket.pause(length)));
+        self.change(&mut Wakers::default(), |locked, _| {
+            locked.bucket.iter_mut().for_each(|bucket| bucket.pause(length));
+            locked.stock.iter_mut().for_each(|stock| stock.hint(length));
+        });
     }
 
     /// `None` while nothing defines the rate.
     pub fn status(&self) -> Option<Status> {
         let locked = self.0.lock();
-        Some(Status { tokens: locked.preview()?.tokens(), queued: locked.queue.len() as u64 })
+        let (now, tokens, stock) = (clock::now(), locked.preview()?.tokens(), locked.stock.as_ref());
+        Some(Status {
+            tokens: stock.map_or(tokens, |stock| stock.level_at(now).min(tokens)),
+            queued: locked.queue.len() as u64,
+            in_sync: locked.settings.shared.then(|| stock.is_some_and(|stock| stock.is_in_sync(now))),
+        })
     }
 
     /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
@@ -134,6 +156,9 @@ impl Limiter {
         let awaited = locked.queue.len() > 0;
         if let Some(bucket) = &mut locked.bucket {
             bucket.advance(now, awaited);
+        }
+        if let Some(stock) = &mut locked.stock {
+            stock.advance(now);
         }
         if awaited && locked.serve(wakers) {
             locked.queue.nudge_oldest(wakers);
@@ -150,6 +175,18 @@ impl Limiter {
             result
         })
     }
+}
+
+#[inline]
+fn take(bucket: &mut Bucket, stock: &mut Option<Box<Stock>>, cost: u32) -> bool {
+    match stock {
+        Some(stock) => stock.take(cost, || bucket.take(cost)),
+        None => bucket.take(cost),
+    }
+}
+
+fn wait_for(bucket: &Bucket, stock: &Option<Box<Stock>>, tokens: u64) -> Duration {
+    bucket.wait_for(tokens).max(stock.as_ref().map_or(Duration::ZERO, |stock| stock.wait_for(tokens)))
 }
 
 /// What a waiter adds to the wait of those behind it. A free attempt counts as 1, so that `max_wait` bounds the queue.
@@ -171,7 +208,7 @@ impl Locked {
         while let Some((id, cost)) = self.queue.oldest() {
             let granted = match self.bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
                 Some(bucket) => {
-                    if !bucket.take(cost) {
+                    if !take(bucket, &mut self.stock, cost) {
                         break;
                     }
                     true
@@ -195,6 +232,10 @@ impl State for Limiter {
         (settings, per_key)
     }
 
+    fn is_shared(settings: &RateLimitSettings) -> bool {
+        settings.shared
+    }
+
     fn new(_: &Arc<str>, settings: Arc<RateLimitSettings>, _: &Arc<Hub>) -> Self {
         Self::create(settings)
     }
@@ -210,6 +251,8 @@ impl State for Limiter {
             if let (Some(new), Some(old)) = (&mut bucket, &locked.bucket) {
                 new.carry_over(old);
             }
+            locked.stock.take_if(|_| !settings.shared || bucket.is_none());
+            locked.stock.iter_mut().for_each(|stock| stock.configure(settings));
             (locked.settings, locked.bucket) = (settings.clone(), bucket);
         });
         later.wake(wakers);

@@ -59,6 +59,12 @@ impl CircuitHandle {
         self.0.whole.state()
     }
 
+    /// Whether it is in step with the fleet, so that a force or a reset reaches every instance now. One that is given
+    /// while it is not holds here at once, and everywhere when Redis is back. `None` unless the circuit is `shared`.
+    pub fn in_sync(&self) -> Option<bool> {
+        self.0.whole.status(clock::now()).in_sync
+    }
+
     /// The state of a key's circuit, if the key has one.
     pub fn key_state(&self, key: &str) -> Option<CircuitState> {
         self.0.find(key).map(|member| member.state())

@@ -1,12 +1,13 @@
 //! The objects that calls use, and how they are made to match the model.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::layer::StateId;
 use super::model::{Model, Touched};
 use super::recipe::Recipe;
+use super::sharing::is_shared;
 use super::shelf::Shelf;
 use crate::bulkhead::Slots;
 use crate::circuit::Breaker;
@@ -27,6 +28,10 @@ pub(super) struct Live {
     pub circuits: Shelf<Family<Breaker>>,
     pub bulkheads: Shelf<Family<Slots>>,
     pub rate_limits: Shelf<Family<Limiter>>,
+    /// The states that say `shared = true`.
+    pub shared: BTreeSet<StateId>,
+    /// The expected size of the fleet, once the registry has joined one.
+    pub instances: Option<u32>,
 }
 
 impl Live {
@@ -36,14 +41,28 @@ impl Live {
 
     pub fn commit(&mut self, model: &Model, touched: &Touched, later: &mut Deferred) {
         for state in &touched.states {
-            match state.kind {
+            let shared = match state.kind {
                 Group::Circuit => commit_state(&mut self.circuits, state, model, &self.hub, later),
                 Group::Bulkhead => commit_state(&mut self.bulkheads, state, model, &self.hub, later),
                 _ => commit_state(&mut self.rate_limits, state, model, &self.hub, later),
+            };
+            if shared {
+                self.shared.insert(state.clone());
+                self.divide_quota(state);
+            } else {
+                self.shared.remove(state);
             }
         }
         for name in &touched.policies {
             self.commit_policy(name, model);
+        }
+    }
+
+    /// In a fleet, a shared rate limit starts with one instance's part of its quota.
+    pub fn divide_quota(&self, state: &StateId) {
+        let limit = self.rate_limits.get(&state.name).filter(|_| state.kind == Group::RateLimit);
+        if let (Some(limit), Some(instances)) = (limit, self.instances) {
+            limit.whole.share_among(instances);
         }
     }
 
@@ -83,21 +102,24 @@ impl Live {
     }
 }
 
+/// Says whether the state is shared.
 fn commit_state<S: State>(
     shelf: &mut Shelf<Family<S>>,
     id: &StateId,
     model: &Model,
     hub: &Arc<Hub>,
     later: &mut Deferred,
-) {
+) -> bool {
     if !model.has_state(id) {
-        return shelf.retire(&id.name);
+        shelf.retire(&id.name);
+        return false;
     }
     let (options, _) = model.state(id);
     match shelf.revive(&id.name) {
         Some(family) => family.configure(&options, later),
         None => shelf.insert(&id.name, Arc::new(Family::new(&id.name, &options, hub))),
     }
+    is_shared(id.kind, &options)
 }
 
 fn binding<S: State>(shelf: &Shelf<Family<S>>, recipe: &Recipe, kind: Group) -> Option<Binding<S>> {

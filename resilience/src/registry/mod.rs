@@ -13,6 +13,7 @@ mod layer;
 mod live;
 mod model;
 mod recipe;
+mod sharing;
 mod shelf;
 mod site;
 mod snapshot;
@@ -29,6 +30,8 @@ pub(crate) use layer::{Layer, Loaded};
 pub(crate) use layer::{StateId, fold, key_path, section};
 use live::Live;
 use model::Model;
+#[cfg(feature = "redis")]
+pub(crate) use sharing::Enlisted;
 pub use site::{Abilities, Site};
 pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, Snapshot};
 
@@ -114,9 +117,9 @@ impl Registry {
     ///
     /// If there is any such problem.
     pub fn check(&self) -> Result<(), Error> {
-        let model = &self.books().model;
+        let Books { model, live } = &*self.books();
         let problems = model.problems(&model.everything()).into_iter().map(|problem| problem.text);
-        Error::unless_empty(problems.chain(model.unused_entries()))
+        Error::unless_empty(problems.chain(model.unused_entries()).chain(live.sharing_problems()))
     }
 
     /// The names of all policies, in order.

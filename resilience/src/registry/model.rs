@@ -238,6 +238,12 @@ impl Model {
         self.written.functions(name)
     }
 
+    /// The functions that have a `key`, each with its policy's name.
+    pub fn keyed_functions(&self) -> impl Iterator<Item = (&str, &Function)> {
+        let all = self.written.functions.iter().flat_map(|(name, all)| all.iter().map(move |one| (&**name, &**one)));
+        all.filter(|(_, function)| function.has_key())
+    }
+
     /// Notes that the program has asked for the policy, and says whether it is defined.
     pub fn mark_used(&mut self, name: &str) -> bool {
         self.written.fetched.extend(self.written.file.policies.get_key_value(name).map(|(name, _)| name.clone()));
@@ -278,7 +284,8 @@ impl Model {
         }
         for state in &touched.states {
             let (options, conflicts) = self.state(state);
-            let texts = conflicts.into_iter().chain(options.contradiction());
+            let texts =
+                conflicts.into_iter().chain(options.contradiction()).chain(self.shared_and_split(state, &options));
             problems.extend(texts.map(|text| Problem { text: format!("{state}: {text}"), blocks: true }));
         }
         problems

@@ -18,6 +18,8 @@ pub struct Abilities {
     pub hedge: bool,
     /// It can return a `Rejection`.
     pub reject: bool,
+    /// It gives each call a key.
+    pub key: bool,
 }
 
 /// The `static` in each annotated function.
@@ -113,6 +115,10 @@ impl Function {
         self.site.policy
     }
 
+    pub fn has_key(&self) -> bool {
+        self.site.abilities.key
+    }
+
     pub fn can_reject(&self) -> bool {
         self.site.abilities.reject
     }
@@ -147,7 +153,7 @@ impl Function {
 
     /// As much of a policy's options as the function can do.
     pub fn restrict(&self, options: &Options) -> Options {
-        let Abilities { retry, hedge, reject } = self.site.abilities;
+        let Abilities { retry, hedge, reject, .. } = self.site.abilities;
         let able = |group| (retry || group != Group::Retry) && (hedge || group != Group::Hedge);
         // Even where another function of the same policy says otherwise.
         let not_idempotent =

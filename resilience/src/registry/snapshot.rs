@@ -224,7 +224,7 @@ impl CircuitSnapshot {
             slow: status.window.slow,
             state_changes: status.changes,
             keys: keys_by_state.iter().sum(),
-            in_sync: None,
+            in_sync: status.in_sync,
             keys_by_state,
         }
     }
@@ -251,8 +251,9 @@ impl BulkheadSnapshot {
 
 impl RateLimitSnapshot {
     fn of(family: &Family<Limiter>) -> Option<Self> {
-        let tokens = family.whole.status()?.tokens;
-        let mut snapshot = Self { name: family.name.to_string(), tokens, queued: 0, keys: 0, in_sync: None };
+        let status = family.whole.status()?;
+        let mut snapshot =
+            Self { name: family.name.to_string(), tokens: status.tokens, queued: 0, keys: 0, in_sync: status.in_sync };
         family.for_each(|key, limit| {
             snapshot.queued += limit.status().map_or(0, |status| status.queued);
             snapshot.keys += u64::from(key.is_some());

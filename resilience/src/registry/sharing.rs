@@ -1,0 +1,119 @@
+//! The registry's side of a fleet: which states are shared, and what is wrong with sharing them.
+
+use std::sync::Arc;
+
+use super::layer::StateId;
+use super::live::Live;
+use super::model::Model;
+use crate::family::{Family, State};
+use crate::options::{Group, Options, Value};
+
+pub(super) fn is_shared(kind: Group, options: &Options) -> bool {
+    let key = match kind {
+        Group::Circuit => const { Group::Circuit.key("shared") },
+        Group::RateLimit => const { Group::RateLimit.key("shared") },
+        _ => return false,
+    };
+    options.value(key) == Some(&Value::Flag(true))
+}
+
+fn split_by(whose_key: &str) -> String {
+    format!("it is `shared`, so {whose_key} cannot split it. Set `per_key = false`, or don't share it")
+}
+
+impl Model {
+    /// The problem, if the state is shared and what is written has keys split it.
+    pub(super) fn shared_and_split(&self, state: &StateId, options: &Options) -> Option<String> {
+        if !is_shared(state.kind, options) {
+            return None;
+        }
+        if let Some(per_key) = options.get(state.kind.key("per_key")) {
+            let split = per_key.value == Value::Flag(true);
+            return split.then(|| split_by(&format!("`per_key = true` from {}", per_key.origin)));
+        }
+        let splits = |policy: &&str| {
+            let used = self.recipe(policy).and_then(|recipe| recipe.used(state.kind));
+            used.is_some_and(|used| used.state == *state && (state.kind == Group::Circuit || !used.named))
+        };
+        let function = self.keyed_functions().find(|(policy, _)| splits(policy))?.1;
+        Some(split_by(&format!("the `key` of `{}` at {}", function.path, function.origin)))
+    }
+}
+
+impl Live {
+    /// What only shows at run time: a missing store, and keys that calls have given.
+    pub fn sharing_problems(&self) -> Vec<String> {
+        fn met_key<S: State>(family: Option<&Arc<Family<S>>>) -> bool {
+            family.is_some_and(|family| family.has_refused_a_key())
+        }
+        let mut problems = Vec::new();
+        for state in &self.shared {
+            if self.instances.is_none() {
+                let fix = "Call `Registry::join_fleet`, which the `redis` feature adds";
+                problems.push(format!("{state}: it is `shared`, but there is no store, so it is local. {fix}"));
+            }
+            let met_key = match state.kind {
+                Group::Circuit => met_key(self.circuits.get(&state.name)),
+                _ => met_key(self.rate_limits.get(&state.name)),
+            };
+            problems.extend(met_key.then(|| format!("{state}: {}", split_by("the `key` that a call gave"))));
+        }
+        problems
+    }
+}
+
+#[cfg(feature = "redis")]
+pub(crate) use enlisted::Enlisted;
+
+#[cfg(feature = "redis")]
+mod enlisted {
+    use std::sync::atomic::{AtomicBool, Ordering};
+    use std::sync::{Arc, Weak};
+
+    use crate::circuit::Breaker;
+    use crate::error::Error;
+    use crate::family::Family;
+    use crate::hub::Hub;
+    use crate::options::Group;
+    use crate::rate_limit::Limiter;
+    use crate::registry::{Registry, Shared};
+
+    /// The hold that a fleet's task has on a registry, which does not keep it alive.
+    pub(crate) struct Enlisted(Weak<Shared>, Arc<Hub>);
+
+    type Families<S> = Vec<Arc<Family<S>>>;
+
+    impl Registry {
+        pub(crate) fn enlist(&self, instances: u32) -> Result<Enlisted, Error> {
+            let joined = |_| Error::new("the registry has joined a fleet already");
+            self.0.hub.fleet.set(AtomicBool::new(false)).map_err(joined)?;
+            let live = &mut self.books().live;
+            live.instances = Some(instances);
+            live.shared.iter().for_each(|state| live.divide_quota(state));
+            Ok(Enlisted(Arc::downgrade(&self.0), self.0.hub.clone()))
+        }
+    }
+
+    impl Enlisted {
+        /// `None` once the registry is gone.
+        pub fn shared_states(&self) -> Option<(Families<Breaker>, Families<Limiter>)> {
+            let registry = Registry(self.0.upgrade()?);
+            let live = &registry.books().live;
+            let names = |kind| live.shared.iter().filter(move |state| state.kind == kind).map(|state| &state.name);
+            Some((
+                names(Group::Circuit).filter_map(|name| live.circuits.get(name).cloned()).collect(),
+                names(Group::RateLimit).filter_map(|name| live.rate_limits.get(name).cloned()).collect(),
+            ))
+        }
+
+        pub fn set_reachable(&self, reachable: bool) {
+            self.1.fleet.get().into_iter().for_each(|flag| flag.store(reachable, Ordering::SeqCst));
+        }
+    }
+
+    impl Drop for Enlisted {
+        fn drop(&mut self) {
+            self.set_reachable(false);
+        }
+    }
+}
