@@ -131,6 +131,7 @@ pub(crate) struct Status {
     pub age: Duration,
     pub cause: Cause,
     pub retry_after: Option<Duration>,
+    pub force: Option<Force>,
     pub window: Totals,
     pub changes: u64,
     /// `None` unless it is shared.
@@ -257,6 +258,7 @@ impl Breaker {
             age: now.since(machine.since),
             cause: machine.cause,
             retry_after: machine.pause().and_then(|pause| time_left(&pause, now)),
+            force: machine.forced.clone(),
             window: machine.totals(),
             changes: 0,
             in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),

@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::Registry;
-use crate::circuit::Breaker;
+use super::{CircuitSnapshot, Registry};
+use crate::circuit::{Breaker, Force};
 use crate::clock::{self, Time};
 use crate::event::CircuitState;
 use crate::family::Family;
@@ -65,6 +66,11 @@ impl CircuitHandle {
         self.0.whole.status(clock::now()).in_sync
     }
 
+    /// Its state with its counts, as in [`Registry::snapshot`].
+    pub fn snapshot(&self) -> CircuitSnapshot {
+        CircuitSnapshot::of(&self.0)
+    }
+
     /// The state of a key's circuit, if the key has one.
     pub fn key_state(&self, key: &str) -> Option<CircuitState> {
         self.0.find(key).map(|member| member.state())
@@ -90,6 +96,34 @@ impl CircuitHandle {
     /// Admits every call until the circuit is reset or forced open.
     pub fn force_closed(&self) {
         self.steer(|circuit, now, later| circuit.force(CircuitState::ForcedClosed, now, later));
+    }
+
+    /// Refuses every call for `ttl`, and then [resets](Self::reset) the circuit, unless a later force or reset has come
+    /// first. The snapshot shows the time left, and the reason unless it is empty.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// resilience::Policy::builder("orders.fetch").circuit("orders").build()?;
+    /// let circuit = resilience::registry().circuit("orders").unwrap();
+    /// circuit.force_open_for(Duration::from_secs(900), "database failover");
+    /// assert_eq!(circuit.snapshot().force_reason.as_deref(), Some("database failover"));
+    /// # Ok::<(), resilience::Error>(())
+    /// ```
+    pub fn force_open_for(&self, ttl: Duration, reason: &str) {
+        self.force_for(CircuitState::ForcedOpen, ttl, reason);
+    }
+
+    /// As [`force_open_for`](Self::force_open_for), but admits every call.
+    pub fn force_closed_for(&self, ttl: Duration, reason: &str) {
+        self.force_for(CircuitState::ForcedClosed, ttl, reason);
+    }
+
+    fn force_for(&self, state: CircuitState, ttl: Duration, reason: &str) {
+        let reason: Option<Arc<str>> = (!reason.is_empty()).then(|| reason.into());
+        self.steer(|circuit, now, later| {
+            circuit.steer(Some(Force { state, ends: now + ttl, reason: reason.clone() }), now, later);
+        });
     }
 
     /// Ends any force, closes the circuit and empties its window. A `mode` of `"open"` or `"closed"` still holds.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Registry;
 use crate::bulkhead::Slots;
 use crate::circuit::Breaker;
-use crate::clock;
+use crate::clock::{self, Time};
 use crate::engine::{Counter, Lanes, StopReason, Totals};
 use crate::event::{Cause, CircuitState};
 use crate::family::Family;
@@ -80,6 +80,10 @@ pub struct CircuitSnapshot {
     pub cause: Cause,
     /// The time until the next probe, while it is open.
     pub retry_after: Option<Duration>,
+    /// The time until a force ends by itself, if it will.
+    pub force_left: Option<Duration>,
+    /// The reason that was given for a force.
+    pub force_reason: Option<String>,
     /// The counted outcomes in the window.
     pub calls: u64,
     /// The failures among them.
@@ -209,8 +213,10 @@ impl PolicySnapshot {
 }
 
 impl CircuitSnapshot {
-    fn of(family: &Family<Breaker>) -> Self {
-        let status = family.whole.status(clock::now());
+    pub(super) fn of(family: &Family<Breaker>) -> Self {
+        let now = clock::now();
+        let status = family.whole.status(now);
+        let force = status.force.as_ref();
         let mut keys_by_state = [0; CircuitState::ALL.len()];
         family.for_each(|key, circuit| keys_by_state[circuit.state() as usize] += u64::from(key.is_some()));
         Self {
@@ -219,6 +225,8 @@ impl CircuitSnapshot {
             age: status.age,
             cause: status.cause,
             retry_after: status.retry_after,
+            force_left: force.filter(|force| force.ends != Time::NEVER).map(|force| force.ends.since(now)),
+            force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
