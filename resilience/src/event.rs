@@ -167,6 +167,11 @@ pub enum Event {
 }
 
 impl Event {
+    /// Whether it can come with every call, and so in floods.
+    pub(crate) fn is_per_call(&self) -> bool {
+        !matches!(self, Self::StateChanged { .. } | Self::Reloaded { .. } | Self::ReloadFailed { .. })
+    }
+
     /// What happens once per refused call is `TRACE`, so that an open circuit floods no log.
     fn trace(&self) {
         use tracing::{debug, info, trace, warn};
@@ -199,22 +204,34 @@ impl Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ListenerId(u64);
 
-type Listener = (ListenerId, Arc<dyn Fn(&Event) + Send + Sync>);
+/// The events that a listener is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Interest {
+    Everything,
+    /// Not those of single calls, which then need not even be made.
+    Changes,
+}
+
+type Listener = (ListenerId, Interest, Arc<dyn Fn(&Event) + Send + Sync>);
 
 /// A registry's listeners.
 #[derive(Default)]
 pub(crate) struct Events {
     /// Replaced whole, so that listeners run outside the lock.
     listeners: RwLock<Arc<[Listener]>>,
-    /// Whether there are any. Relaxed: an event that races with the first `listen` may miss it either way.
+    /// Whether any wants the events of calls. Relaxed: an event that races with `listen` may miss it either way.
     heard: AtomicBool,
 }
 
 impl Events {
     pub fn listen(&self, listener: impl Fn(&Event) + Send + Sync + 'static) -> ListenerId {
+        self.listen_to(Interest::Everything, listener)
+    }
+
+    pub fn listen_to(&self, interest: Interest, listener: impl Fn(&Event) + Send + Sync + 'static) -> ListenerId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = ListenerId(NEXT.fetch_add(1, Ordering::SeqCst));
-        self.edit(|listeners| listeners.push((id, Arc::new(listener))));
+        self.edit(|listeners| listeners.push((id, interest, Arc::new(listener))));
         id
     }
 
@@ -226,7 +243,7 @@ impl Events {
         let mut current = self.listeners.write().unwrap_or_else(PoisonError::into_inner);
         let mut listeners = current.to_vec();
         edit(&mut listeners);
-        self.heard.store(!listeners.is_empty(), Ordering::Relaxed);
+        self.heard.store(listeners.iter().any(|listener| listener.1 == Interest::Everything), Ordering::Relaxed);
         let old = std::mem::replace(&mut *current, listeners.into());
         // Dropping a listener runs its code.
         drop(current);
@@ -245,9 +262,10 @@ impl Events {
     pub fn emit(&self, event: &Event) {
         // The panic hook has reported a panic already, and the call that emits is not at fault.
         let _ = catch_unwind(AssertUnwindSafe(|| event.trace()));
-        if self.heard.load(Ordering::Relaxed) {
+        let for_all = !event.is_per_call();
+        if for_all || self.heard.load(Ordering::Relaxed) {
             let listeners = self.listeners.read().unwrap_or_else(PoisonError::into_inner).clone();
-            for (_, listener) in listeners.iter() {
+            for (_, _, listener) in listeners.iter().filter(|listener| for_all || listener.1 == Interest::Everything) {
                 let _ = catch_unwind(AssertUnwindSafe(|| listener(event)));
             }
         }

@@ -1,7 +1,8 @@
 //! What everything in one registry shares.
 
-use std::sync::OnceLock;
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::event::Events;
 use crate::random::Random;
@@ -10,11 +11,17 @@ use crate::random::Random;
 pub(crate) struct Hub {
     pub events: Events,
     pub random: Random,
+    /// The names of the circuits that readiness depends on.
+    pub critical: Mutex<BTreeSet<String>>,
     /// Set when the registry joins a fleet: whether the last exchange with Redis succeeded.
     pub fleet: OnceLock<AtomicBool>,
 }
 
 impl Hub {
+    pub fn critical(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.critical.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn redis_reachable(&self) -> Option<bool> {
         self.fleet.get().map(|reachable| reachable.load(Ordering::SeqCst))
     }

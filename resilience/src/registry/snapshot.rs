@@ -1,5 +1,6 @@
 //! Every policy and state with its counts, read when asked for.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Registry;
@@ -9,6 +10,7 @@ use crate::clock::{self, Time};
 use crate::engine::{Counter, Lanes, StopReason, Totals};
 use crate::event::{Cause, CircuitState};
 use crate::family::Family;
+use crate::hub::Hub;
 use crate::rate_limit::Limiter;
 use crate::rejection::RejectionKind;
 
@@ -66,7 +68,7 @@ pub struct PolicySnapshot {
     totals: Totals,
 }
 
-/// A circuit. All but `keys` is about the state that calls without a key meet.
+/// A circuit. All but the counts of keys is about the state that calls without a key meet.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct CircuitSnapshot {
@@ -84,6 +86,8 @@ pub struct CircuitSnapshot {
     pub force_left: Option<Duration>,
     /// The reason that was given for a force.
     pub force_reason: Option<String>,
+    /// Whether it refuses every call: it is in its break or forced open, and does not only observe.
+    pub refusing: bool,
     /// The counted outcomes in the window.
     pub calls: u64,
     /// The failures among them.
@@ -94,6 +98,8 @@ pub struct CircuitSnapshot {
     pub state_changes: u64,
     /// The keys that have a circuit of their own.
     pub keys: u64,
+    /// Those of them that are in their break, or forced open.
+    pub keys_in_break: u64,
     /// Whether it is in step with the fleet, and not on its own counts. `None` unless it is `shared`.
     pub in_sync: Option<bool>,
     keys_by_state: [u64; CircuitState::ALL.len()],
@@ -132,6 +138,10 @@ pub struct RateLimitSnapshot {
 }
 
 impl Registry {
+    pub(crate) fn hub(&self) -> &Arc<Hub> {
+        &self.0.hub
+    }
+
     /// Every policy and state, with its counts.
     pub fn snapshot(&self) -> Snapshot {
         let (policies, circuits, bulkheads, rate_limits) = {
@@ -217,8 +227,14 @@ impl CircuitSnapshot {
         let now = clock::now();
         let status = family.whole.status(now);
         let force = status.force.as_ref();
-        let mut keys_by_state = [0; CircuitState::ALL.len()];
-        family.for_each(|key, circuit| keys_by_state[circuit.state() as usize] += u64::from(key.is_some()));
+        let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
+        family.for_each(|key, circuit| {
+            if key.is_some() {
+                let state = circuit.state();
+                keys_by_state[state as usize] += 1;
+                keys_in_break += u64::from(in_break(state, || circuit.status(now).retry_after));
+            }
+        });
         Self {
             name: family.name.to_string(),
             state: status.state,
@@ -227,11 +243,13 @@ impl CircuitSnapshot {
             retry_after: status.retry_after,
             force_left: force.filter(|force| force.ends != Time::NEVER).map(|force| force.ends.since(now)),
             force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
+            refusing: in_break(status.state, || status.retry_after) && family.whole.is_open(),
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
             state_changes: status.changes,
             keys: keys_by_state.iter().sum(),
+            keys_in_break,
             in_sync: status.in_sync,
             keys_by_state,
         }
@@ -241,6 +259,11 @@ impl CircuitSnapshot {
     pub fn keys_in(&self, state: CircuitState) -> u64 {
         self.keys_by_state[state as usize]
     }
+}
+
+/// A circuit stays open past its break, until a call comes to probe.
+fn in_break(state: CircuitState, time_left: impl FnOnce() -> Option<Duration>) -> bool {
+    state == CircuitState::ForcedOpen || (state == CircuitState::Open && time_left() != Some(Duration::ZERO))
 }
 
 impl BulkheadSnapshot {

@@ -1,1 +1,15 @@
 //! Health, events and metrics, read from a registry when asked for.
+//!
+//! [`Registry::health`](crate::Registry::health) and [`Registry::events`](crate::Registry::events) need no cargo
+//! feature. The same metrics are exported by the `prometheus`, `opentelemetry` and `metrics` features, each through the
+//! module of its name.
+
+mod health;
+#[cfg(feature = "prometheus")]
+pub mod prometheus;
+mod stream;
+#[cfg(feature = "prometheus")]
+mod table;
+
+pub use health::{CircuitHealth, Health, Status};
+pub use stream::{EventStream, Lost, Record};
