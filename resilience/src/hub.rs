@@ -13,6 +13,8 @@ pub(crate) struct Hub {
     pub random: Random,
     /// The names of the circuits that readiness depends on.
     pub critical: Mutex<BTreeSet<String>>,
+    /// Read as each plan is made.
+    pub measures_latency: AtomicBool,
     /// Set when the registry joins a fleet: whether the last exchange with Redis succeeded.
     pub fleet: OnceLock<AtomicBool>,
 }

@@ -107,6 +107,7 @@ pub mod call {
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.
 pub mod report {
+    pub use crate::engine::Latency;
     pub use crate::registry::{
         BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, Snapshot,
     };

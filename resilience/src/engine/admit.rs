@@ -33,10 +33,13 @@ impl Call {
     }
 
     fn begin(&mut self) -> Result<Time, Refusal> {
+        let now = clock::now();
+        if self.plan().account.latency.get().is_some() {
+            self.began = now;
+        }
         if self.plan().undefined.is_some() {
             return Err(UnknownPolicy.into());
         }
-        let now = clock::now();
         self.deadline = self.deadline.min(now.after(self.plan().policy.deadline));
         Ok(now)
     }

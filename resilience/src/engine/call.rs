@@ -90,6 +90,8 @@ pub struct Call {
     pub(super) cost: u32,
     /// The attempts before the current one.
     pub(super) earlier_attempts: u32,
+    /// When it was first polled, if its latency is measured.
+    pub(super) began: Time,
     pub(super) deadline: Time,
     /// When the current wait or attempt is cut short.
     pub(super) cutoff: Time,
@@ -135,6 +137,7 @@ impl Call {
             repeat: Repeat::Always,
             cost: 1,
             earlier_attempts: 0,
+            began: Time::NEVER,
             deadline: Time::NEVER,
             cutoff: Time::NEVER,
             wake_at: Time::NEVER,

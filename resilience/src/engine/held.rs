@@ -80,6 +80,7 @@ impl Held {
         (ended.phase == Phase::Running).then(|| {
             let mut call = ended.sibling();
             call.take_over(ended);
+            call.began = ended.began;
             Self { call: SucceedsOnDrop(call), waiting: false, timer: Timer::default() }
         })
     }

@@ -1,8 +1,10 @@
 //! Everything that a call needs to know, fixed when it begins.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 
 use super::chaos::Faults;
+use super::latency::Histogram;
 use super::tally::Tally;
 use crate::bulkhead::Slots;
 use crate::circuit::Breaker;
@@ -19,13 +21,21 @@ use crate::retry::{Allowance, Budget};
 pub(crate) struct Account {
     pub name: Arc<str>,
     pub tally: Tally,
+    /// Set once the registry measures latency.
+    pub latency: OnceLock<Box<Histogram>>,
     pub budget: Budget,
     pub hub: Arc<Hub>,
 }
 
 impl Account {
     pub fn new(name: &str, hub: &Arc<Hub>) -> Self {
-        Self { name: name.into(), tally: Tally::new(), budget: Budget::default(), hub: hub.clone() }
+        Self {
+            name: name.into(),
+            tally: Tally::new(),
+            latency: OnceLock::new(),
+            budget: Budget::default(),
+            hub: hub.clone(),
+        }
     }
 }
 
@@ -86,13 +96,17 @@ impl Plan {
         let budget = budget.or(hedge.as_ref().map(|hedge| (hedge.budget, hedge.max)));
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
         let timed = policy.timeout.or(policy.deadline).is_some();
+        let measured = account.hub.measures_latency.load(Ordering::SeqCst);
+        if measured {
+            account.latency.get_or_init(|| Box::new(Histogram::new()));
+        }
         Self {
             account,
             states,
             allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
-            has_extras: timed || hedge.is_some() || faults.is_some() || undefined.is_some(),
+            has_extras: timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some(),
             undefined: undefined.map(Arc::from),
             policy,
             retry,

@@ -124,7 +124,7 @@ impl Call {
     fn finish_smoothly(&mut self) {
         self.hand_in_ticket(Health::Success);
         self.free(Some(false));
-        self.count(Counter::Smooth);
+        self.count_end(Counter::Smooth);
         self.phase = Phase::Finished;
     }
 
@@ -233,7 +233,7 @@ impl Call {
         self.hand_in_ticket(if refused_retry { Health::Failure } else { judgement.verdict.health() });
         self.free_after(judgement);
         self.phase = Phase::Finished;
-        self.count(match judgement.refusal {
+        self.count_end(match judgement.refusal {
             Some(refusal) => Counter::Rejected(refusal.kind),
             None if judgement.verdict.is_success() => Counter::Succeeded,
             None => Counter::Failed,
@@ -243,6 +243,22 @@ impl Call {
             self.note_fallback();
         }
         falls_back
+    }
+
+    /// Counts the call by its outcome. Each call comes here once.
+    #[inline(always)]
+    fn count_end(&self, outcome: Counter) {
+        self.count(outcome);
+        if self.began != Time::NEVER {
+            self.note_latency();
+        }
+    }
+
+    #[inline(never)]
+    fn note_latency(&self) {
+        if let Some(histogram) = self.plan().account.latency.get() {
+            histogram.add(clock::now().since(self.began));
+        }
     }
 
     /// Tells the counters and the listeners that the fallback runs.
@@ -268,7 +284,7 @@ impl Call {
                 }
                 self.abandon_attempt();
                 if !self.is_hedge {
-                    self.count(Counter::Cancelled);
+                    self.count_end(Counter::Cancelled);
                 }
             }
         }

@@ -1,18 +1,20 @@
 //! Every policy and state with its counts, read when asked for.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Registry;
 use crate::bulkhead::Slots;
 use crate::circuit::Breaker;
 use crate::clock::{self, Time};
-use crate::engine::{Counter, Lanes, StopReason, Totals};
+use crate::engine::{Counter, Lanes, Latency, StopReason, Totals};
 use crate::event::{Cause, CircuitState};
 use crate::family::Family;
 use crate::hub::Hub;
 use crate::rate_limit::Limiter;
 use crate::rejection::RejectionKind;
+use crate::sync::Deferred;
 
 /// A registry at about one moment. Each list is in order of name.
 #[derive(Clone, Debug, PartialEq)]
@@ -65,6 +67,8 @@ pub struct PolicySnapshot {
     pub fallbacks: u64,
     /// The balance of the retry or hedge budget, if there is one.
     pub budget: Option<f64>,
+    /// How long its calls took, after [`Registry::measure_latency`].
+    pub latency: Option<Latency>,
     totals: Totals,
 }
 
@@ -142,6 +146,26 @@ impl Registry {
         &self.0.hub
     }
 
+    /// Times every call that is made from now on, under any policy of this registry, for [`PolicySnapshot::latency`]
+    /// and the metrics. It costs each call two readings of the clock.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let registry = resilience::Registry::new();
+    /// registry.measure_latency();
+    /// let policy = resilience::Policy::builder("orders.fetch").build_in(&registry)?;
+    /// policy.run(|| async { Ok::<_, std::io::Error>(()) }).await?;
+    /// assert_eq!(registry.snapshot().policies[0].latency.as_ref().unwrap().count(), 1);
+    /// # Ok(()) }
+    /// ```
+    pub fn measure_latency(&self) {
+        let mut later = Deferred::default();
+        let super::Books { model, live, .. } = &mut *self.books();
+        if !self.hub().measures_latency.swap(true, Ordering::SeqCst) {
+            live.commit(model, &model.everything(), &mut later);
+        }
+    }
+
     /// Every policy and state, with its counts.
     pub fn snapshot(&self) -> Snapshot {
         let (policies, circuits, bulkheads, rate_limits) = {
@@ -207,6 +231,7 @@ impl PolicySnapshot {
             hedges: totals.get(Counter::Hedge),
             fallbacks: totals.get(Counter::Fallback),
             budget: plan.balance(),
+            latency: plan.account.latency.get().map(|histogram| histogram.read()),
             totals,
         }
     }
