@@ -5,9 +5,10 @@
 //! ```
 //!
 //! Runs the works whose names contain `FILTER` and prints Markdown tables. Fails if one of our successful calls
-//! allocates, or if a circuit's memory grows with its calls.
+//! allocates in a stack that otherwise would not, or if a circuit's memory grows with its calls.
 
 mod allocator;
+mod client;
 mod contender;
 mod dependency;
 mod memory;
@@ -40,13 +41,14 @@ fn main() -> ExitCode {
         let mut contenders = (work.ours)();
         let ours = contenders.len();
         contenders.extend((work.baselines)());
+        contenders.extend(work.floor.map(|floor| floor()));
 
         report.times(work, &contenders, &timing::measure(&contenders), ours);
 
         for (index, contender) in contenders.iter().enumerate().filter(|(_, contender)| contender.succeeds()) {
             let footprint = memory::footprint(contender);
             report.footprint(work, contender, &footprint);
-            if index < ours && footprint.allocates() {
+            if index < ours && work.floor.is_none() && footprint.allocates() {
                 faults.push(format!("{}, {}: a successful call allocates", work.name, contender.name));
             }
         }

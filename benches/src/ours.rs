@@ -1,9 +1,11 @@
 //! Everything that calls `resilience`: each work through the attribute and through the builder.
 
+use resilience::reqwest::PolicyMiddleware;
 use resilience::tower::PolicyLayer;
 use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Retry, resilient};
 use tower::{Layer, service_fn};
 
+use crate::client;
 use crate::contender::{Caller, Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
 use crate::peers::tower::PerThread;
@@ -129,6 +131,13 @@ pub fn tower_full() -> Vec<Contender> {
 
 pub fn tower_circuit() -> Vec<Contender> {
     through_layer(Policy::builder("tower_circuit").circuit(Circuit::new()))
+}
+
+/// The peer only retries, so the card does more than it is compared with.
+pub fn reqwest() -> Vec<Contender> {
+    let retry = Policy::builder("reqwest_retry").retry(Retry::new().max(RETRIES));
+    let with = |name, policy| client::with(name, PolicyMiddleware::new(build(policy).clone()));
+    vec![with("middleware", retry), with("middleware, card", card_policy("reqwest_card"))]
 }
 
 /// A circuit that no other contender has used.

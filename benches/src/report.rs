@@ -1,5 +1,7 @@
 //! The Markdown tables. Times are printed as they come, and memory after them.
 
+use std::array::from_fn;
+
 use crate::contender::Contender;
 use crate::memory::{Footprint, Growth};
 use crate::timing::{MODES, ROUNDS, Times};
@@ -18,11 +20,16 @@ impl Report {
         Self::default()
     }
 
-    /// The first `ours` contenders also get their ratio to the fastest of the rest, mode by mode.
+    /// The first `ours` contenders also get their ratio to the fastest of the rest, mode by mode. A floor comes last.
     pub fn times(&self, work: &Work, contenders: &[Contender], times: &[Times], ours: usize) {
         for (contender, nanos) in contenders.iter().zip(times) {
             println!("{}", row(work, contender.name, nanos.map(|nanos| format!("{nanos:.1}"))));
         }
+        let (floor, times) = match times {
+            [rest @ .., floor] if work.floor.is_some() => (*floor, rest),
+            _ => (Times::default(), times),
+        };
+        let times = Vec::from_iter(times.iter().map(|nanos| -> Times { from_fn(|mode| nanos[mode] - floor[mode]) }));
         let (ours, baselines) = times.split_at(ours);
         let fastest = |mode: usize| baselines.iter().map(|nanos| nanos[mode]).fold(f64::INFINITY, f64::min);
         for (contender, nanos) in contenders.iter().zip(ours) {

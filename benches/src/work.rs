@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::contender::Contender;
 use crate::dependency::{Unavailable, serve};
 use crate::memory::{self, Growth};
-use crate::ours;
-use crate::peers::{backon, failsafe, governor, resilient, seatbelt, tokio, tower, tower_resilience};
+use crate::peers::{backon, failsafe, governor, reqwest_retry, resilient, seatbelt, tokio, tower, tower_resilience};
+use crate::{client, ours};
 
 pub const RETRIES: u32 = 3;
 pub const CONCURRENCY: u32 = 100;
@@ -24,16 +24,22 @@ pub struct Work {
     pub baselines: fn() -> Vec<Contender>,
     /// What the report calls that fastest baseline.
     pub against: &'static str,
+    /// The same stack with no policy, where that costs much and allocates. Ratios are then of the time above it.
+    pub floor: Option<fn() -> Contender>,
     pub growth: Option<fn() -> Growth>,
 }
 
 impl Work {
     const fn new(name: &'static str, ours: fn() -> Vec<Contender>, baselines: fn() -> Vec<Contender>) -> Self {
-        Self { name, ours, baselines, against: "fastest peer", growth: None }
+        Self { name, ours, baselines, against: "fastest peer", floor: None, growth: None }
     }
 
     const fn against(self, against: &'static str) -> Self {
         Self { against, ..self }
+    }
+
+    const fn above(self, floor: fn() -> Contender) -> Self {
+        Self { floor: Some(floor), ..self }
     }
 
     const fn growth(self, measure: fn() -> Growth) -> Self {
@@ -63,4 +69,7 @@ pub const WORKS: &[Work] = &[
     Work::new("tower circuit", ours::tower_circuit, || {
         vec![seatbelt::tower_circuit(), tower_resilience::closed_circuit()]
     }),
+    Work::new("reqwest", ours::reqwest, || vec![reqwest_retry::retry()])
+        .above(client::unprotected)
+        .against("reqwest-retry, above no policy"),
 ];

@@ -3,6 +3,7 @@
 pub mod backon;
 pub mod failsafe;
 pub mod governor;
+pub mod reqwest_retry;
 pub mod resilient;
 pub mod seatbelt;
 pub mod tokio;

@@ -10,14 +10,13 @@ use seatbelt::timeout::Timeout;
 use seatbelt::{RecoveryInfo, ResilienceContext};
 use tick::Clock;
 use tokio::sync::Semaphore;
-use tower::limit::ConcurrencyLimit;
 use tower::service_fn;
 
 use super::tokio::{in_slot, slots};
 use super::tower::PerThread;
 use crate::contender::{Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
-use crate::work::{CONCURRENCY, DEADLINE, RETRIES, TIMEOUT};
+use crate::work::{DEADLINE, RETRIES, TIMEOUT};
 
 type Outcome = Result<u32, Unavailable>;
 type Context = ResilienceContext<Request, Outcome>;
@@ -39,14 +38,17 @@ pub fn closed_circuit() -> Contender {
     contender(circuit(&context(), Execute::new(serve)))
 }
 
+// The slot is taken in the body. tower's `ConcurrencyLimit` would panic, as `Retry` calls a clone that is not ready.
+
 pub fn tower_card() -> Contender {
-    let inner = ConcurrencyLimit::new(service_fn(serve), CONCURRENCY as usize);
+    let slots = slots();
+    let inner = service_fn(move |request| in_slot(slots, move || serve(request)));
     Contender::new("seatbelt", PerThread(card_around(&context(), inner)))
 }
 
 pub fn tower_full() -> Contender {
-    let context = &context();
-    let inner = ConcurrencyLimit::new(timeout(context, TIMEOUT, service_fn(serve)), CONCURRENCY as usize);
+    let (context, slots) = (&context(), slots());
+    let inner = timeout(context, TIMEOUT, service_fn(move |request| in_slot(slots, move || serve(request))));
     Contender::new("seatbelt", PerThread(timeout(context, DEADLINE, card_around(context, inner))))
 }
 
