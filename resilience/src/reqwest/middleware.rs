@@ -106,11 +106,14 @@ impl PolicyMiddleware {
         (payload, upload)
     }
 
+    /// `url` is the request's, if it may be repeated.
     #[inline]
-    fn judge(&self, rules: &HttpSettings, upload: &Upload, result: &Result<Response>) -> Verdict {
+    fn judge(&self, rules: &HttpSettings, upload: &Upload, url: Option<&Url>, result: &Result<Response>) -> Verdict {
+        // An inner middleware may send the request, and then fail to make a connection of its own.
+        let never_sent = |error: &Error| !self.may_redirect && error.is_connect() && error.url() == url;
         match result {
             Ok(response) => upload.judge_response(rules.judge(response.status(), response.headers())),
-            Err(error) if error.is_connect() && !self.may_redirect => Verdict::transient().not_sent(),
+            Err(error) if never_sent(error) => Verdict::transient().not_sent(),
             Err(error) if error.is_timeout() && upload.is_late() => Verdict::permanent(),
             Err(error) => upload.judge_break(error.classify()),
         }
@@ -151,6 +154,7 @@ impl PolicyMiddleware {
         let mut call = self.policy.lanes.call();
         let (payload, upload) = self.prepare(&mut call, &mut request, extensions);
         let (url, rules) = (self.fallback_url(&request), call.plan().http.clone());
+        let target = request.url().clone();
         let mut request = Some(request);
         let mut send = || {
             let (next, request, mut extensions) = (next.clone(), payload.request(&mut request), extensions.clone());
@@ -159,7 +163,8 @@ impl PolicyMiddleware {
         let mut attempts = pin!(Attempts::new(call, None));
         let ended = poll_fn(|cx| {
             attempts.as_mut().call().set_excused(upload.is_late());
-            attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, &upload, result), Error::middleware)
+            let judge = |result: &_| self.judge(&rules, &upload, Some(&target), result);
+            attempts.as_mut().poll(cx, &mut send, judge, Error::middleware)
         });
         let result = ended.await.result;
         self.finish(attempts.call(), result, upload, url)
@@ -185,7 +190,8 @@ impl Middleware for PolicyMiddleware {
         loop {
             let send = async { next.clone().run(payload.request(&mut request), extensions).await };
             let outcome = call.attempt(pin!(send)).await;
-            let judged = outcome.as_ref().map(|result| self.judge(&call.plan().http, &upload, result));
+            let target = request.as_ref().map(Request::url);
+            let judged = outcome.as_ref().map(|result| self.judge(&call.plan().http, &upload, target, result));
             let verdict = judged.unwrap_or(Verdict::transient());
             call.set_excused(outcome.is_err() && upload.is_late());
             if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {

@@ -1,1 +1,172 @@
-//! Tests of the HTTP adapters.
+//! Real servers on loopback, for the tests of the HTTP adapters.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use axum::http::{HeaderMap, Request, StatusCode};
+use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware};
+use resilience::report::{PolicySnapshot, Snapshot};
+use resilience::reqwest::PolicyMiddleware;
+use resilience::{Config, Policy, Registry, Rejection, RejectionKind};
+use tests::Recorder;
+use tokio::net::{TcpListener, TcpSocket};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/guides/http.md")]
+struct Guide;
+
+pub const RETRY: &str = "retry = { max = 2, delay = '1ms' }\n";
+pub const KEYED: &str = "http = { idempotency_header = 'Idempotency-Key', replay_limit = 10 }\n";
+/// A circuit that opens at its first failure.
+pub const TOUCHY: &str = "circuit = { consecutive_failures = 1, open_for = '1000s', open_jitter = 0 }\n";
+pub const ONE_SLOT: &str = "bulkhead = { concurrency = 1, queue = 0 }\n";
+
+/// The policy `p`, in a registry of its own.
+pub struct Setup {
+    pub registry: Registry,
+    pub policy: Policy,
+}
+
+impl Setup {
+    pub fn new(options: &[&str]) -> Self {
+        let registry = Registry::new();
+        registry.apply(Config::from_toml(&format!("[policies.p]\n{}", options.join("\n"))).unwrap()).unwrap();
+        Self { policy: registry.policy("p").unwrap(), registry }
+    }
+
+    /// Without keys, so that the snapshot shows its state.
+    pub fn middleware(&self) -> PolicyMiddleware {
+        PolicyMiddleware::new(self.policy.clone()).per_origin(false)
+    }
+
+    pub fn client(&self) -> ClientWithMiddleware {
+        client(self.middleware())
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        self.registry.snapshot()
+    }
+
+    pub fn counts(&self) -> PolicySnapshot {
+        self.snapshot().policies.remove(0)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.registry.circuit("p").unwrap().state() == resilience::CircuitState::Open
+    }
+
+    pub fn in_flight(&self) -> u64 {
+        self.snapshot().bulkheads[0].in_flight
+    }
+}
+
+pub fn plain_client() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().build().unwrap()
+}
+
+pub fn client(middleware: PolicyMiddleware) -> ClientWithMiddleware {
+    ClientBuilder::new(plain_client()).with(middleware).build()
+}
+
+#[track_caller]
+pub fn rejected<T: std::fmt::Debug, E: std::error::Error + 'static>(result: Result<T, E>) -> RejectionKind {
+    let error = result.unwrap_err();
+    Rejection::find(&error).unwrap_or_else(|| panic!("expected a rejection, got {error:?}")).kind()
+}
+
+/// Returns the server's origin.
+pub async fn serve(app: Router) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let origin = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, app).into_future());
+    origin
+}
+
+/// A port that refuses connections, and that nothing else can take while the socket lives.
+pub fn closed_port() -> (TcpSocket, String) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(SocketAddr::from(([127, 0, 0, 1], 0))).unwrap();
+    let origin = format!("http://{}", socket.local_addr().unwrap());
+    (socket, origin)
+}
+
+/// A server that reads each request whole, records it, and answers by its number, from 0.
+pub struct Server {
+    pub url: String,
+    pub requests: Recorder<Request<Bytes>>,
+}
+
+impl Server {
+    pub async fn new<F, R>(answer: F) -> Self
+    where
+        F: Fn(usize) -> R + Clone + Send + Sync + 'static,
+        R: Future<Output: IntoResponse> + Send,
+    {
+        let (requests, count) = (Recorder::default(), Arc::new(AtomicUsize::new(0)));
+        let seen = requests.clone();
+        let handler = async move |head: axum::http::request::Parts, body: Bytes| {
+            seen.push(Request::from_parts(head, body));
+            answer(count.fetch_add(1, Ordering::SeqCst)).await.into_response()
+        };
+        Self { url: serve(Router::new().fallback(handler)).await, requests }
+    }
+
+    pub async fn always(code: u16) -> Self {
+        Self::new(move |number| async move { (status(code), format!("answer {number}")) }).await
+    }
+
+    pub async fn with_headers(code: u16, headers: &[(&'static str, &'static str)]) -> Self {
+        let headers: HeaderMap = headers.iter().map(|(n, v)| (n.parse().unwrap(), v.parse().unwrap())).collect();
+        Self::new(move |_| std::future::ready((status(code), headers.clone()))).await
+    }
+
+    pub async fn hung() -> Self {
+        Self::new(|_| std::future::pending::<Response>()).await
+    }
+
+    /// The bodies of the requests since the last time.
+    pub fn bodies(&self) -> Vec<Bytes> {
+        self.requests.take().into_iter().map(Request::into_body).collect()
+    }
+
+    pub fn hits(&self) -> usize {
+        self.requests.take().len()
+    }
+}
+
+pub fn status(code: u16) -> StatusCode {
+    StatusCode::from_u16(code).unwrap()
+}
+
+/// A body that begins and never ends.
+pub fn stalled_body() -> Body {
+    Body::from_stream(stream::iter([Ok::<_, Infallible>("first")]).chain(stream::pending()))
+}
+
+/// A body that begins and then fails.
+pub fn broken_body() -> Body {
+    // The pause lets the head go out before the failure.
+    let failure = stream::once(async {
+        tokio::task::yield_now().await;
+        Err(std::io::Error::other("disk failed"))
+    });
+    Body::from_stream(stream::iter([Ok("first")]).chain(failure))
+}
+
+/// Waits for something that another task is bound to do.
+pub async fn until(condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait).await.expect("it never came about");
+}

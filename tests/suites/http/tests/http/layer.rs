@@ -1,0 +1,207 @@
+//! The axum layer, and the answers to failed calls.
+
+use std::future::pending;
+
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::map_request;
+use axum::response::IntoResponse;
+use axum::routing::{any, get};
+use http_tests::*;
+use resilience::axum::{Failure, PolicyLayer};
+use resilience::http::Key;
+use resilience::reqwest::forward_body;
+use resilience::{Policy, Registry};
+use serde_json::{Value, json};
+use tests::{Fault, Recorder, TRANSIENT, ms};
+
+async fn serve_under(setup: &Setup, app: Router) -> String {
+    serve(app.layer(PolicyLayer::new(setup.policy.clone()))).await
+}
+
+async fn fetch(url: impl reqwest::IntoUrl) -> reqwest::Response {
+    plain_client().get(url).send().await.unwrap()
+}
+
+async fn status_and_reason(response: reqwest::Response) -> (u16, String) {
+    (response.status().as_u16(), response.json::<Value>().await.unwrap()["reason"].as_str().unwrap().to_owned())
+}
+
+#[tokio::test]
+async fn an_open_circuit_is_503_with_its_headers_and_a_body_that_names_the_service() {
+    let setup = Setup::new(&[TOUCHY]);
+    let layer = PolicyLayer::by_route().service("or\"ders", setup.policy.clone());
+    let url = serve(Router::new().route("/{service}", get(async || status(500))).layer(layer)).await + "/or%22ders";
+    assert_eq!(fetch(&url).await.status(), 500);
+
+    let response = fetch(&url).await;
+    assert_eq!(response.status(), 503);
+    assert_eq!(response.headers()["x-circuit-breaker"], "open");
+    assert_eq!(response.headers()["content-type"], "application/json");
+    let seconds: u64 = response.headers()["retry-after"].to_str().unwrap().parse().unwrap();
+    let body = json!({"error": "Service Unavailable", "reason": "circuit_open", "service": "or\"ders", "retry_after": seconds});
+    assert_eq!(response.json::<Value>().await.unwrap(), body);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_the_time_really_left_rounded_up_and_is_absent_where_that_is_unknown() {
+    let setup = Setup::new(&[TOUCHY]);
+    let answer = async || tests::rejection(tests::call(&setup.policy, Ok(())).await).into_response();
+    tests::calls(&setup.policy, 1, Err(TRANSIENT)).await;
+    for (passes, left) in [(0, "1000"), (400_500, "600"), (599_499, "1")] {
+        tokio::time::advance(ms(passes)).await;
+        assert_eq!(answer().await.headers()["retry-after"], left);
+    }
+    setup.registry.circuit("p").unwrap().force_open();
+    assert!(!answer().await.headers().contains_key("retry-after"));
+}
+
+#[tokio::test]
+async fn a_limit_is_one_total_over_all_routes_and_a_full_bulkhead_is_503() {
+    let setup = Setup::new(&[ONE_SLOT]);
+    let app = Router::new().route("/a", get(pending::<()>)).route("/b", get(async || ()));
+    let url = serve_under(&setup, app).await;
+    let holder = tokio::spawn(fetch(format!("{url}/a")));
+    until(|| setup.in_flight() == 1).await;
+    assert_eq!(status_and_reason(fetch(format!("{url}/b")).await).await, (503, "bulkhead_full".into()));
+
+    holder.abort();
+    until(|| setup.in_flight() == 0).await;
+    assert_eq!(fetch(format!("{url}/b")).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_rate_limit_is_429_for_each_key_apart() {
+    let setup = Setup::new(&["rate_limit = { rate = 1, per = '1h' }"]);
+    let by_path = map_request(async |mut request: Request| {
+        let key = Key::new(request.uri().path());
+        request.extensions_mut().insert(key);
+        request
+    });
+    let url = serve(Router::new().fallback(async || ()).layer(PolicyLayer::new(setup.policy)).layer(by_path)).await;
+    for path in ["a", "b"] {
+        assert_eq!(fetch(format!("{url}/{path}")).await.status(), 200);
+        let limited = fetch(format!("{url}/{path}")).await;
+        assert!(limited.headers().contains_key("retry-after") && !limited.headers().contains_key("x-circuit-breaker"));
+        assert_eq!(status_and_reason(limited).await, (429, "rate_limited".into()));
+    }
+}
+
+#[tokio::test]
+async fn a_handler_runs_once_whatever_the_policy_says_and_a_timeout_is_504() {
+    for repeats in [RETRY, "hedge = { after = '1ms' }"] {
+        let (setup, runs) = (Setup::new(&[repeats, "timeout = '50ms'"]), Recorder::default());
+        let recorder = runs.clone();
+        let handler = async move |request: Request| {
+            recorder.push(());
+            if request.uri() == "/hang" { pending().await } else { status(503) }
+        };
+        let url = serve_under(&setup, Router::new().fallback(handler)).await;
+        assert_eq!(fetch(&url).await.status(), 503);
+        assert_eq!(status_and_reason(fetch(url + "/hang").await).await, (504, "timed_out".into()));
+        assert_eq!(runs.take().len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn the_policy_is_the_endpoints_or_else_the_services_and_unknown_routes_leave_no_trace() {
+    let registry = Registry::new();
+    let policy = |name| Policy::builder(name).circuit(name).build_in(&registry).unwrap();
+    let layer = PolicyLayer::by_route()
+        .service("orders", policy("orders"))
+        .endpoint("orders", "/orders/{id}/pay", policy("pay"))
+        .service("stock", policy("stock"));
+    let ok = || any(async || ());
+    let app = Router::new()
+        .nest("/orders", Router::new().route("/{id}", ok()).route("/{id}/pay", ok()))
+        .route("/proxy/{service}/{*rest}", ok())
+        .route("/health", ok());
+    let url = serve(app.layer(layer)).await;
+
+    let calls = || registry.snapshot().policies.iter().map(|policy| policy.calls).collect::<Vec<_>>();
+    for (path, code, expected) in [
+        ("/orders/1", 200, [1, 0, 0]),
+        ("/orders/2/pay", 200, [1, 1, 0]),
+        ("/proxy/stock/x", 200, [1, 1, 1]),
+        ("/proxy/%73tock/x", 200, [1, 1, 2]),
+        ("/proxy/stock/%ff", 400, [1, 1, 2]),
+        ("/proxy/other/x", 200, [1, 1, 2]),
+        ("/health", 200, [1, 1, 2]),
+        ("/orders/1/2/3", 404, [1, 1, 2]),
+    ] {
+        assert_eq!((fetch(format!("{url}{path}")).await.status().as_u16(), calls()), (code, expected.into()), "{path}");
+    }
+    assert!(registry.snapshot().circuits.iter().map(|circuit| circuit.keys).eq([0; 3]));
+}
+
+#[tokio::test]
+async fn a_failure_answers_by_its_cause_and_tells_the_client_nothing_else() {
+    let ((_socket, closed), hung) = (closed_port(), Server::hung().await);
+    let call = |url: String, timeout| {
+        get(async move || Ok::<_, Failure>(plain_client().get(url + "/secret").timeout(timeout).send().await?.status()))
+    };
+    let app = Router::new()
+        .route("/503", call(closed, ms(60_000)))
+        .route("/504", call(hung.url, ms(10)))
+        .route("/500", get(async || Failure::from("secret")));
+    let url = serve(app).await;
+    for code in [500, 503, 504] {
+        let response = fetch(format!("{url}/{code}")).await;
+        assert_eq!(response.status(), code);
+        assert!(!response.text().await.unwrap().contains("secret"));
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_that_a_handler_passes_on_is_not_counted_against_its_route() {
+    let (route, dependency) = (Setup::new(&[TOUCHY]), Setup::new(&["circuit = { mode = 'open' }"]));
+    let handler = async move || Ok::<_, Failure>(dependency.policy.run(async || Ok::<_, Fault>(())).await?);
+    let response = fetch(serve_under(&route, Router::new().fallback(handler)).await).await;
+    assert_eq!((status_and_reason(response).await, route.is_open()), ((503, "circuit_open".into()), false));
+}
+
+#[tokio::test]
+async fn a_client_that_stalls_or_breaks_its_upload_is_not_counted() {
+    let setup = Setup::new(&[TOUCHY, "timeout = '200ms'"]);
+    let careless = async |request: Request| axum::body::to_bytes(request.into_body(), 100).await.or(Err(status(500)));
+    let url = serve_under(&setup, Router::new().fallback(careless)).await;
+    for body in [stalled_body(), broken_body()] {
+        let _ = plain_client().post(&url).body(forward_body(body)).send().await;
+    }
+    until(|| setup.counts().calls == 2).await;
+    assert!(!setup.is_open());
+}
+
+#[tokio::test]
+async fn a_length_limit_on_either_side_of_the_layer_is_still_413() {
+    let setup = Setup::new(&[]);
+    let app = || Router::new().fallback(async |body: String| body);
+    let limited = map_request(async |request: Request| axum::RequestExt::with_limited_body(request));
+    let layer = PolicyLayer::new(setup.policy);
+    for app in [app().layer(layer.clone()), app().layer(layer).layer(limited)] {
+        let url = serve(app.layer(DefaultBodyLimit::max(4))).await;
+        assert_eq!(plain_client().post(url).body("too long").send().await.unwrap().status(), 413);
+    }
+}
+
+#[tokio::test]
+async fn a_held_body_keeps_its_slot_until_the_client_leaves() {
+    let setup = Setup::new(&[ONE_SLOT]);
+    let layer = PolicyLayer::new(setup.policy.clone()).hold_body();
+    let response = fetch(serve(Router::new().fallback(async || stalled_body()).layer(layer)).await).await;
+    assert_eq!(setup.in_flight(), 1);
+    drop(response);
+    until(|| setup.in_flight() == 0).await;
+}
+
+#[tokio::test]
+async fn the_fallback_covers_a_5xx_and_an_open_circuit_but_no_timeout() {
+    let setup = Setup::new(&["circuit = { consecutive_failures = 2 }", "timeout = '50ms'"]);
+    let app = Router::new().route("/hang", get(pending::<()>)).route("/", get(async || status(500)));
+    let url = serve(app.layer(PolicyLayer::new(setup.policy.clone()).fallback(|| "spare"))).await;
+    assert_eq!(fetch(format!("{url}/hang")).await.status(), 504);
+    for _ in 0..2 {
+        assert_eq!(fetch(&url).await.text().await.unwrap(), "spare");
+    }
+    assert_eq!((setup.counts().attempts, setup.counts().fallbacks), (2, 2));
+}

@@ -1,0 +1,5 @@
+mod bodies;
+mod errors;
+mod layer;
+mod repeats;
+mod responses;
