@@ -3,14 +3,15 @@
 //! Keys are evicted by the clock algorithm: a hand sweeps the ring, spares a key that was used since its last visit,
 //! and takes the first that is neither in use nor holding anything worth remembering.
 
+use std::borrow::Borrow;
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
 use std::io::Write;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dashmap::DashMap;
+use dashmap::DashSet;
 use once_cell::sync::{Lazy, OnceCell};
 
 use crate::clock::{self, Time};
@@ -44,6 +45,7 @@ pub(crate) trait State: Sized {
 
 /// One key's state. A call that uses it holds a reference, which is what keeps it from eviction.
 pub(crate) struct Member<S> {
+    key: Box<str>,
     state: S,
     /// Relaxed: it only guides the choice of a victim.
     recently_used: AtomicBool,
@@ -57,6 +59,29 @@ impl<S> Deref for Member<S> {
     }
 }
 
+/// A member as the table holds it: a single pointer, found by the key behind it, since most of a table's slots are empty.
+struct ByKey<S>(Arc<Member<S>>);
+
+impl<S> Borrow<str> for ByKey<S> {
+    fn borrow(&self) -> &str {
+        &self.0.key
+    }
+}
+
+impl<S> Hash for ByKey<S> {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.key.hash(hasher);
+    }
+}
+
+impl<S> PartialEq for ByKey<S> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.key == other.0.key
+    }
+}
+
+impl<S> Eq for ByKey<S> {}
+
 pub(crate) struct Family<S: State> {
     pub name: Arc<str>,
     /// The state of calls without a key, and of all calls if keys don't split it.
@@ -66,7 +91,7 @@ pub(crate) struct Family<S: State> {
     shared: AtomicBool,
     /// Whether a key would have split it while it was shared.
     refused_a_key: AtomicBool,
-    members: OnceCell<DashMap<Arc<str>, Arc<Member<S>>, foldhash::fast::RandomState>>,
+    members: OnceCell<DashSet<ByKey<S>, foldhash::fast::RandomState>>,
     /// Held to add or evict a key, and to change all of them, so that a new key misses no change.
     ring: Mutex<Ring<S>>,
 }
@@ -74,7 +99,7 @@ pub(crate) struct Family<S: State> {
 struct Ring<S: State> {
     /// The latest, so that a change to something else does not visit every key.
     settings: Arc<S::Settings>,
-    keys: VecDeque<Arc<str>>,
+    keys: VecDeque<Arc<Member<S>>>,
     /// The steps that the hand may take. Each new key earns a few, so that sweeping costs a constant per key.
     steps: usize,
     overflow: Option<Arc<Member<S>>>,
@@ -116,13 +141,13 @@ impl<S: State> Family<S> {
     pub fn for_each(&self, mut visit: impl FnMut(Option<&str>, &S)) {
         let ring = self.ring.lock();
         visit(None, &self.whole);
-        self.members.get().into_iter().flatten().for_each(|member| visit(Some(member.key()), member.value()));
+        ring.keys.iter().for_each(|member| visit(Some(&member.key), member));
         ring.overflow.iter().for_each(|overflow| visit(None, overflow));
     }
 
     /// The state of a key that has one.
     pub fn find(&self, key: &str) -> Option<Arc<Member<S>>> {
-        let member = self.members.get()?.get(shorten(key, &mut [0; _]))?.clone();
+        let member = self.members.get()?.get(shorten(key, &mut [0; _]))?.0.clone();
         if !member.recently_used.load(Ordering::Relaxed) {
             member.recently_used.store(true, Ordering::Relaxed);
         }
@@ -153,8 +178,10 @@ impl<S: State> Family<S> {
 
     #[cold]
     fn add(&self, key: &str, max_keys: usize) -> Arc<Member<S>> {
-        let members = self.members.get_or_init(DashMap::default);
-        let fresh = || Arc::new(Member { state: self.whole.for_key(), recently_used: AtomicBool::new(false) });
+        let members = self.members.get_or_init(DashSet::default);
+        let fresh = |key: &str| {
+            Arc::new(Member { key: key.into(), state: self.whole.for_key(), recently_used: AtomicBool::new(false) })
+        };
         let mut ring = self.ring.lock();
         if let Some(member) = self.find(key) {
             return member;
@@ -168,23 +195,26 @@ impl<S: State> Family<S> {
         while ring.keys.len() >= max_keys && ring.steps > 0 && evicted < 2 {
             ring.steps -= 1;
             let Some(candidate) = ring.keys.pop_front() else { break };
-            let can_go = |_: &Arc<str>, member: &Arc<Member<S>>| {
-                !member.recently_used.swap(false, Ordering::Relaxed)
-                    && Arc::strong_count(member) == 1
+            // With its last steps the hand spares nothing for being recent: overflow is for when no key can go.
+            let spares = ring.steps >= (ring.keys.len() + 1).min(STEPS_PER_KEY / 2);
+            let can_go = |ByKey(member): &ByKey<S>| {
+                !(member.recently_used.swap(false, Ordering::Relaxed) && spares)
+                    // The table's and the ring's. Under the table's lock, no call can add one.
+                    && Arc::strong_count(member) == 2
                     && member.is_idle(*now)
             };
-            match members.remove_if(&candidate, can_go) {
+            match members.remove_if(&*candidate.key, can_go) {
                 Some(_) => evicted += 1,
                 None => ring.keys.push_back(candidate),
             }
         }
         if ring.keys.len() >= max_keys && evicted == 0 {
-            return ring.overflow.get_or_insert_with(fresh).clone();
+            return ring.overflow.get_or_insert_with(|| fresh("")).clone();
         }
 
-        let (key, member) = (Arc::<str>::from(shorten(key, &mut [0; _])), fresh());
-        ring.keys.push_back(key.clone());
-        members.insert(key, member.clone());
+        let member = fresh(shorten(key, &mut [0; _]));
+        ring.keys.push_back(member.clone());
+        members.insert(ByKey(member.clone()));
         member
     }
 }

@@ -88,7 +88,7 @@ pub mod tower;
 
 pub use classify::{Classify, Verdict};
 #[cfg(feature = "config")]
-pub use config::Config;
+pub use config::{Config, Watcher};
 pub use engine::{StopReason, attempt, remaining, settle_cost};
 pub use error::Error;
 pub use event::{Cause, CircuitState, Event, ListenerId};
@@ -109,6 +109,7 @@ pub mod call {
 pub mod report {
     pub use crate::engine::Latency;
     pub use crate::registry::{
-        BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, Snapshot,
+        BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot,
+        Snapshot,
     };
 }

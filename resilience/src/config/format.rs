@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::Deserialize;
+use toml_parser::lexer::TokenKind;
 
 use super::tree::Tree;
 
@@ -35,8 +36,8 @@ impl Format {
         }
         let text = text.trim_start_matches('\u{feff}');
         match self {
-            Self::Toml => toml::from_str(text).map_err(|error| describe_toml(&error, text)),
-            Self::Yaml => serde_saphyr::from_str_with_options(text, yaml_options())
+            Self::Toml => parse_toml(text),
+            Self::Yaml => serde_saphyr::from_str_with_options(text, yaml_options(text.len()))
                 .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
             Self::Json => parse_json(text).map_err(|error| error.to_string()),
         }
@@ -67,19 +68,34 @@ fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
 }
 
-fn describe_toml(error: &toml::de::Error, text: &str) -> String {
-    match error.span() {
+fn parse_toml(text: &str) -> Result<Tree, String> {
+    // The parser bounds dotted keys and inline tables each alone, but their product can overflow its stack.
+    const MAX_INLINE_TABLES: usize = 8;
+    let mut depth = 0_usize;
+    for token in toml_parser::Source::new(text).lex() {
+        depth += usize::from(token.kind() == TokenKind::LeftCurlyBracket);
+        depth = depth.saturating_sub(usize::from(token.kind() == TokenKind::RightCurlyBracket));
+        if depth > MAX_INLINE_TABLES {
+            let line = line_at(text, token.span().start());
+            return Err(format!("more than {MAX_INLINE_TABLES} inline tables are nested or unclosed at line {line}"));
+        }
+    }
+    toml::from_str(text).map_err(|error| match error.span() {
         Some(span) => format!("{} at line {}", error.message(), line_at(text, span.start)),
         None => error.message().to_owned(),
-    }
+    })
 }
 
-/// The size limit bounds what is written out. What aliases repeat, and the depth, keep the parser's own bounds.
-fn yaml_options() -> serde_saphyr::Options {
+/// The size limit bounds what is written out. What aliases repeat is bounded in proportion to it, so that a small file
+/// is refused in little time.
+fn yaml_options(bytes: usize) -> serde_saphyr::Options {
+    let repeats = (20_000 + 8 * bytes).min(1_000_000);
     serde_saphyr::options! {
         with_snippet: false,
         // Or else a circuit called `no` or `y` would be a flag.
         strict_booleans: true,
+        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: repeats },
         budget: serde_saphyr::budget! {
             max_events: MAX_BYTES,
             max_nodes: MAX_BYTES,

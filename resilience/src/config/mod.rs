@@ -7,7 +7,9 @@ mod environment;
 mod format;
 mod pascal_case;
 pub(crate) mod reader;
+mod schema;
 pub(crate) mod tree;
+mod watch;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 
 use format::Format;
 use tree::Tree;
+pub use watch::Watcher;
 
 use crate::error::Error;
 use crate::options::{Options, Origin};
@@ -120,6 +123,11 @@ impl Config {
         environment::read(&mut self.loaded.environment, variables).map(|()| self)
     }
 
+    /// The JSON Schema of a file in any of the formats, for editors.
+    pub fn json_schema() -> String {
+        schema::generate()
+    }
+
     fn from_tree(source: &str, tree: Result<Tree, String>) -> Result<Self, Error> {
         let mut tree = tree.map_err(|problem| Error::new(format!("{source}: {problem}")))?;
         let (origin, mut file) = (Origin::File(source.into()), Layer::default());
@@ -154,7 +162,6 @@ impl Registry {
     /// If the settings contradict each other or the code, or give a function more than its attribute allows. Nothing
     /// changes then.
     pub fn apply(&self, config: Config) -> Result<(), Error> {
-        let _ = config.source;
-        self.set_layers(Some(config.loaded), None)
+        self.reload(&config.source, Ok(config.loaded), None)
     }
 }

@@ -58,14 +58,11 @@ pub(super) fn read(section: &Tree, source: &Origin) -> Result<Options, Error> {
             let Some((_, key)) = keys.iter().find(|(name, _)| *name == word) else {
                 return reader.unknown(&path, "option", &Vec::from_iter(keys.iter().map(|(name, _)| *name)));
             };
-            let value = match (word, value) {
+            let value = match (word, typed(value)) {
                 (USE_JITTER, Tree::Flag(true)) => return,
                 (USE_JITTER, Tree::Flag(false)) => Tree::Whole(0),
                 (USE_JITTER, _) => return reader.complain(&path, &format!("must be true or false, but is {value}")),
-                _ => match value.text().and_then(time_span) {
-                    Some(span) => Tree::Text(humantime::format_duration(span).to_string()),
-                    None => value.clone(),
-                },
+                (_, value) => value,
             };
             let origin = reader.origin(&path, Origin::Defaults);
             if let Err(problem) = add(&mut defaults, key.group, key.spec().name, &value, &origin) {
@@ -74,6 +71,18 @@ pub(super) fn read(section: &Tree, source: &Origin) -> Result<Options, Error> {
         });
     });
     reader.finish().map(|()| defaults)
+}
+
+/// To .NET every setting is text, so its files may quote numbers and flags too.
+fn typed(value: &Tree) -> Tree {
+    match value {
+        Tree::List(items) => Tree::List(items.iter().map(typed).collect()),
+        Tree::Text(text) => (time_span(text).map(|span| Tree::Text(humantime::format_duration(span).to_string())))
+            .or_else(|| text.parse().ok().map(Tree::Number))
+            .or_else(|| text.to_ascii_lowercase().parse().ok().map(Tree::Flag))
+            .unwrap_or_else(|| value.clone()),
+        _ => value.clone(),
+    }
 }
 
 /// Reads `[days.]hours:minutes:seconds[.fraction]`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::tree::Tree;
+use super::tree::{Table, Tree};
 use crate::error::Error;
 use crate::options::{Entry, Group, Input, Key, Options, Origin, nearest};
 use crate::registry::{Layer, StateId, key_path, section};
@@ -109,7 +109,11 @@ impl<'a> Reader<'a> {
         }
         let origin = self.origin(&path, Origin::File);
         if kind == Group::Policy {
-            return self.policy(layer.policies.entry(name.into()).or_default(), &path, tree, &origin);
+            let options = layer.policies.entry(name.into()).or_default();
+            if tree.table().is_some_and(Table::is_empty) {
+                options.add_group(Group::Policy, &origin);
+            }
+            return self.policy(options, &path, tree, &origin);
         }
         let options = layer.states.entry(StateId { kind, name: name.into() }).or_default();
         self.group(options, &path, kind, tree, &origin);
@@ -186,6 +190,10 @@ fn is_option(group: Group, word: &str) -> bool {
 fn rest_of_name(kind: Group, word: &str, value: &Tree) -> Option<String> {
     let Tree::Table(table) = value else { return None };
     if table.keys().any(|key| is_option(kind, key)) {
+        return Some(word.to_owned());
+    }
+    // An empty table is a name too, unless it looks like a slip for a group.
+    if table.is_empty() && nearest(word, &Group::ALL.map(Group::name)).is_none() {
         return Some(word.to_owned());
     }
     table.iter().find_map(|(key, value)| rest_of_name(kind, key, value)).map(|rest| format!("{word}.{rest}"))

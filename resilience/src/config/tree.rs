@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt;
 
-use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::options::Input;
 
@@ -49,7 +49,11 @@ impl Tree {
             Self::Number(number) => take(Input::Number(*number)),
             Self::Text(text) => take(Input::Text(text, humantime::parse_duration(text).ok())),
             Self::List(items) => {
-                let whole = |item: &Self| if let Self::Whole(whole) = item { u16::try_from(*whole).ok() } else { None };
+                let whole = |item: &Self| match *item {
+                    Self::Whole(whole) => u16::try_from(whole).ok(),
+                    Self::Number(number) => Some(number as u16).filter(|whole| f64::from(*whole) == number),
+                    _ => None,
+                };
                 let wholes: Option<Vec<u16>> = items.iter().map(whole).collect();
                 let words: Option<Vec<&str>> = items.iter().map(Self::text).collect();
                 take(
@@ -83,11 +87,28 @@ impl fmt::Display for Tree {
 
 impl<'de> Deserialize<'de> for Tree {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TreeVisitor)
+        TreeVisitor { depth: 0 }.deserialize(deserializer)
     }
 }
 
-struct TreeVisitor;
+/// Keeps every walk of a tree well within a thread's stack, whichever parser made it.
+const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Copy)]
+struct TreeVisitor {
+    depth: usize,
+}
+
+impl<'de> DeserializeSeed<'de> for TreeVisitor {
+    type Value = Tree;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Tree, D::Error> {
+        if self.depth > MAX_DEPTH {
+            return Err(de::Error::custom(format!("values are nested more than {MAX_DEPTH} deep")));
+        }
+        deserializer.deserialize_any(Self { depth: self.depth + 1 })
+    }
+}
 
 impl<'de> Visitor<'de> for TreeVisitor {
     type Value = Tree;
@@ -125,7 +146,7 @@ impl<'de> Visitor<'de> for TreeVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Tree, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Tree::List)
+        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect::<Result<_, _>>().map(Tree::List)
     }
 
     /// JSON's parsers let the last of two equal keys win, which would hide an edit to the first.
@@ -133,7 +154,7 @@ impl<'de> Visitor<'de> for TreeVisitor {
         let mut table = Table::new();
         while let Some(key) = entries.next_key::<String>()? {
             match table.entry(key) {
-                Entry::Vacant(vacant) => vacant.insert(entries.next_value()?),
+                Entry::Vacant(vacant) => vacant.insert(entries.next_value_seed(self)?),
                 Entry::Occupied(taken) => {
                     return Err(de::Error::custom(format!("duplicate key `{:.80}`", taken.key())));
                 }

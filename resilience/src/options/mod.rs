@@ -17,8 +17,10 @@ pub use check::{Entry, Finding, check_attribute};
 pub use input::{Input, constant};
 #[cfg(feature = "config")]
 pub(crate) use mistake::nearest;
-pub(crate) use set::Options;
 pub use set::Origin;
+pub(crate) use set::{Options, Setting};
+#[cfg(feature = "config")]
+pub(crate) use spec::Kind;
 pub(crate) use spec::{Group, Key};
 pub use table::*;
 pub(crate) use value::Value;

@@ -97,6 +97,12 @@ impl Options {
         Ok(())
     }
 
+    /// Notes where a group was asked for that has no word of its own.
+    #[cfg(feature = "config")]
+    pub fn add_group(&mut self, group: Group, origin: &Origin) {
+        self.groups.insert(group, origin.clone());
+    }
+
     /// Where the group was asked for, if it was.
     pub fn group(&self, group: Group) -> Option<&Origin> {
         self.groups.get(&group)

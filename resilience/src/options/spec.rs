@@ -143,7 +143,7 @@ impl fmt::Display for Key {
 /// One row of the table.
 pub(crate) struct Spec {
     pub name: &'static str,
-    #[expect(dead_code, reason = "for the schema")]
+    #[cfg_attr(not(feature = "config"), expect(dead_code, reason = "only the schema reads it"))]
     pub doc: &'static str,
     pub kind: Kind,
     pub default: Initial,

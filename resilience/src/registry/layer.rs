@@ -34,6 +34,7 @@ pub(crate) struct Layer {
 }
 
 /// A file with its environment.
+#[cfg(feature = "config")]
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Loaded {
     pub file: Layer,

@@ -13,6 +13,8 @@ mod layer;
 mod live;
 mod model;
 mod recipe;
+#[cfg(feature = "config")]
+mod reload;
 mod sharing;
 mod shelf;
 mod site;
@@ -25,15 +27,16 @@ use once_cell::sync::OnceCell;
 
 pub use explain::{Explained, Explanation};
 pub use handles::{CircuitHandle, RateLimitHandle};
-pub(crate) use layer::{Layer, Loaded};
 #[cfg(feature = "config")]
-pub(crate) use layer::{StateId, fold, key_path, section};
+pub(crate) use layer::{Layer, Loaded, StateId, fold, key_path, section};
 use live::Live;
 use model::Model;
+#[cfg(feature = "config")]
+pub(crate) use reload::Watch;
 #[cfg(feature = "redis")]
 pub(crate) use sharing::Enlisted;
 pub use site::{Abilities, Site};
-pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, Snapshot};
+pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, Snapshot};
 
 use crate::engine::Lanes;
 use crate::error::Error;
@@ -77,9 +80,13 @@ struct Shared {
     books: Mutex<Books>,
 }
 
+#[derive(Default)]
 struct Books {
     model: Model,
     live: Live,
+    reloads: ReloadSnapshot,
+    #[cfg(feature = "config")]
+    watch: Watch,
 }
 
 impl Registry {
@@ -96,7 +103,7 @@ impl Registry {
 
     fn create(seed: Option<u64>) -> Self {
         let hub = Arc::new(Hub { random: Random::new(seed), ..Hub::default() });
-        let books = Books { model: Model::default(), live: Live::new(hub.clone()) };
+        let books = Books { live: Live::new(hub.clone()), ..Books::default() };
         Self(Arc::new(Shared { hub, books: Mutex::new(books) }))
     }
 
@@ -117,7 +124,7 @@ impl Registry {
     ///
     /// If there is any such problem.
     pub fn check(&self) -> Result<(), Error> {
-        let Books { model, live } = &*self.books();
+        let Books { model, live, .. } = &*self.books();
         let problems = model.problems(&model.everything()).into_iter().map(|problem| problem.text);
         Error::unless_empty(problems.chain(model.unused_entries()).chain(live.sharing_problems()))
     }
@@ -133,7 +140,7 @@ impl Registry {
     /// get [`UnknownPolicy`](crate::RejectionKind::UnknownPolicy), unless something else defines it too.
     pub fn remove(&self, name: &str) -> bool {
         let mut later = Deferred::default();
-        let Books { model, live } = &mut *self.books();
+        let Books { model, live, .. } = &mut *self.books();
         let (previous, touched) = model.set_built(name, None);
         live.commit(model, &touched, &mut later);
         previous.is_some()
@@ -161,14 +168,14 @@ impl Registry {
     }
 
     pub(crate) fn lanes(&self, name: &str) -> Option<Arc<Lanes>> {
-        let Books { model, live } = &mut *self.books();
+        let Books { model, live, .. } = &mut *self.books();
         model.mark_used(name).then(|| live.policies.get(name).cloned())?
     }
 
     /// Sets what the builder defines under `name`.
     pub(crate) fn define(&self, name: &str, options: Options) -> Result<Arc<Lanes>, Error> {
         let mut later = Deferred::default();
-        let Books { model, live } = &mut *self.books();
+        let Books { model, live, .. } = &mut *self.books();
         let (previous, touched) = model.set_built(name, Some(Arc::new(options)));
         let blocking = model.problems(&touched).into_iter().filter(|problem| problem.blocks);
         if let Err(error) = Error::unless_empty(blocking.map(|problem| problem.text)) {
@@ -177,18 +184,6 @@ impl Registry {
         }
         live.commit(model, &touched, &mut later);
         live.policies.get(name).cloned().ok_or_else(|| Error::new(format!("nothing defines `{name}`")))
-    }
-
-    /// Replaces the file's layer, the overrides' or both, unless the result has a problem that the code alone has not.
-    #[cfg_attr(not(feature = "config"), expect(dead_code, reason = "only files set layers"))]
-    pub(crate) fn set_layers(&self, file: Option<Loaded>, overrides: Option<Layer>) -> Result<(), Error> {
-        let mut later = Deferred::default();
-        let Books { model, live } = &mut *self.books();
-        let next = model.with_layers(file, overrides)?;
-        let touched = model.everything().union(next.everything());
-        *model = next;
-        live.commit(model, &touched, &mut later);
-        Ok(())
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::layer::StateId;
 use super::site::{Function, rejects};
-use crate::options::{Group, Key, Options, Origin, Value};
+use crate::options::{Group, Key, Options, Origin, Setting, Value};
 
 /// Something wrong with how policies are defined.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,6 +36,8 @@ pub(super) struct Recipe {
     pub undefined: Option<Arc<str>>,
     /// Whether every function under the policy can return a rejection.
     can_reject: bool,
+    /// The code, the policy's own or an ancestor's, that says a request is not safe to send twice.
+    not_idempotent: Option<String>,
     pub problems: Vec<Problem>,
 }
 
@@ -53,6 +55,23 @@ impl Sources<'_> {
             self.sets.iter().map(|set| set.select(|_| true, |key| key == Key::EXTENDS)).collect();
         let merged = Options::merge(extends.iter()).0;
         merged.get(Key::EXTENDS).and_then(|setting| Some((setting.value.text()?.into(), setting.origin.clone())))
+    }
+
+    /// What the code says of an option, whatever overrides it.
+    pub fn in_code(&self, key: Key) -> impl Iterator<Item = &Setting> {
+        self.sets.iter().filter_map(move |set| set.get(key)).filter(|setting| setting.origin.is_code())
+    }
+
+    /// The parent that the code names, whatever overrides it.
+    pub fn parent_in_code(&self) -> Option<Arc<str>> {
+        self.in_code(Key::EXTENDS).next()?.value.text().map(Arc::from)
+    }
+
+    /// The function or the builder that says `idempotent = false`.
+    pub fn not_idempotent(&self) -> Option<String> {
+        let code = self.in_code(Key::IDEMPOTENT).find(|setting| setting.value == Value::Flag(false))?;
+        let function = self.functions.iter().find(|function| function.origin == code.origin);
+        Some(function.map_or_else(|| code.origin.to_string(), |f| format!("`{}` at {}", f.path, f.origin)))
     }
 }
 
@@ -77,11 +96,37 @@ impl Recipe {
             recipe.bind(kind, &own, sources, inherited);
         }
 
-        let overreach = sources.functions.iter().flat_map(|function| function.overreach(&own));
-        for text in conflicts.into_iter().chain(overreach).chain(undone_idempotency(sources, &own)) {
+        // Code that extends a policy takes what it can of it. A file that does so asks for its retries and hedges.
+        let mut asked = own;
+        if asked.get(Key::EXTENDS).is_some_and(|extends| !extends.origin.is_code()) {
+            asked.inherit(&recipe.options.select(|group| matches!(group, Group::Retry | Group::Hedge), |_| false));
+        }
+        let overreach = sources.functions.iter().flat_map(|function| function.overreach(&asked));
+        for text in conflicts.into_iter().chain(overreach) {
             recipe.complain(sources.name, &text, true);
         }
         recipe
+    }
+
+    /// Only the code knows whether a request is safe to send twice, so nothing else may undo its `idempotent = false`:
+    /// not by setting the option, here or in an ancestor, nor by naming another parent. `in_code` is who says so in
+    /// the policy or in the ancestors that the code gives it.
+    pub fn guard_idempotency(&mut self, sources: &Sources<'_>, parent: Option<&Self>, in_code: Option<String>) {
+        let speaks = sources.in_code(Key::IDEMPOTENT).next().is_some();
+        let held = self.options.get(Key::IDEMPOTENT);
+        if speaks && held.is_some_and(|held| held.origin.is_code() && held.value == Value::Flag(true)) {
+            return;
+        }
+        self.not_idempotent = in_code.or_else(|| parent.filter(|_| !speaks)?.not_idempotent.clone());
+        let repeats = self.options.has(Group::Retry) || self.options.has(Group::Hedge);
+        let undone = repeats && held.is_none_or(|held| held.value == Value::Flag(true));
+        let Some(place) = self.not_idempotent.as_ref().filter(|_| undone) else { return };
+        let by_file = held.filter(|held| !held.origin.is_code()).map(|held| (Key::IDEMPOTENT, held));
+        let by_parent = || self.options.get(Key::EXTENDS).map(|extends| (Key::EXTENDS, extends));
+        if let Some((key, setting)) = by_file.or_else(by_parent) {
+            let text = format!("`{key}` is {setting}, which undoes `idempotent = false` of {place}");
+            self.complain(sources.name, &format!("{text}. Remove it, or change the code"), true);
+        }
     }
 
     /// Stands in for a policy that nothing defines.
@@ -139,14 +184,4 @@ impl Recipe {
         }
         options
     }
-}
-
-/// Only the code knows whether a request is safe to send twice.
-fn undone_idempotency(sources: &Sources<'_>, own: &Options) -> Option<String> {
-    let held = own.get(Key::IDEMPOTENT).filter(|held| held.value == Value::Flag(true) && !held.origin.is_code())?;
-    let mut settings = sources.sets.iter().filter_map(|set| set.get(Key::IDEMPOTENT));
-    let code = settings.find(|setting| setting.origin.is_code() && setting.value == Value::Flag(false))?;
-    let function = sources.functions.iter().find(|function| function.origin == code.origin);
-    let place = function.map_or_else(|| code.origin.to_string(), |f| format!("`{}` at {}", f.path, f.origin));
-    Some(format!("`retry.idempotent` is {held}, but {place} says that it is not. Remove it, or change the code"))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::Registry;
+use super::{Books, Registry};
 use crate::bulkhead::Slots;
 use crate::circuit::Breaker;
 use crate::clock::{self, Time};
@@ -30,6 +30,20 @@ pub struct Snapshot {
     pub rate_limits: Vec<RateLimitSnapshot>,
     /// Whether the last exchange with Redis succeeded. `None` if the registry has joined no fleet.
     pub redis_reachable: Option<bool>,
+    /// How applying configurations has gone.
+    pub reloads: ReloadSnapshot,
+}
+
+/// The configurations that were applied or refused.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ReloadSnapshot {
+    /// Those that changed something, or that followed a failure.
+    pub applied: u64,
+    /// Those that were refused.
+    pub failed: u64,
+    /// Why the latest was refused, if it was. The settings in force are then older than the file.
+    pub last_error: Option<String>,
 }
 
 /// What a policy has done since it was first defined. A call is counted when it ends, as exactly one of `succeeded`,
@@ -168,9 +182,9 @@ impl Registry {
 
     /// Every policy and state, with its counts.
     pub fn snapshot(&self) -> Snapshot {
-        let (policies, circuits, bulkheads, rate_limits) = {
-            let live = &self.books().live;
-            (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all())
+        let (policies, circuits, bulkheads, rate_limits, reloads) = {
+            let Books { live, reloads, .. } = &*self.books();
+            (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all(), reloads.clone())
         };
         Snapshot {
             policies: policies.iter().map(|lanes| PolicySnapshot::of(lanes)).collect(),
@@ -178,6 +192,7 @@ impl Registry {
             bulkheads: bulkheads.iter().map(|family| BulkheadSnapshot::of(family)).collect(),
             rate_limits: rate_limits.iter().filter_map(|family| RateLimitSnapshot::of(family)).collect(),
             redis_reachable: self.0.hub.redis_reachable(),
+            reloads,
         }
     }
 }

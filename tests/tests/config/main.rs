@@ -1,10 +1,44 @@
 //! Files, the environment, reloads, `extends` and keys.
 
+mod attribute;
+mod environment;
+mod extends;
+mod formats;
+mod keys;
+mod mistakes;
+mod pascal_case;
+mod precedence;
+mod reload;
+mod schema;
+mod watch;
+
 use resilience::{Config, Registry};
 
-#[test]
-fn a_file_defines_a_policy() {
+#[track_caller]
+fn apply(registry: &Registry, toml: &str) {
+    registry.apply(Config::from_toml(toml).unwrap()).unwrap();
+}
+
+/// Why a text that is right in itself cannot be applied.
+#[track_caller]
+fn refusal(registry: &Registry, toml: &str) -> String {
+    registry.apply(Config::from_toml(toml).unwrap()).unwrap_err().to_string()
+}
+
+#[track_caller]
+fn registry_with(config: Result<Config, resilience::Error>) -> Registry {
     let registry = Registry::new();
-    registry.apply(Config::from_toml("[policies.a]\nretry = { max = 5 }").unwrap()).unwrap();
-    assert_eq!(registry.explain("a").unwrap().get("retry.max").unwrap().value, "5");
+    registry.apply(config.unwrap()).unwrap();
+    registry
+}
+
+#[track_caller]
+fn value(registry: &Registry, name: &str, option: &str) -> String {
+    registry.explain(name).unwrap().get(option).unwrap().value.clone()
+}
+
+#[track_caller]
+fn assert_mentions(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in: {text}"));
 }

@@ -3,14 +3,16 @@
 //! A change to one policy is worked out again only for that policy, those that extend it and their states, so that
 //! building many policies takes time in proportion to their number.
 
+#[cfg(feature = "config")]
+mod layers;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::claims::{Claims, states_of};
-use super::layer::{Layer, Loaded, StateId, fold, key_path, section};
+use super::layer::{Layer, StateId, fold, key_path, section};
 use super::recipe::{Problem, Recipe, Sources};
 use super::site::{Function, Site};
-use crate::error::Error;
 use crate::options::{Group, Key, Options, Origin};
 
 /// The longest chain of `extends`.
@@ -38,7 +40,8 @@ pub(super) struct Model {
     defaults: Options,
     /// One for each policy that something defines.
     recipes: BTreeMap<Name, Recipe>,
-    parents: BTreeMap<Name, Name>,
+    /// The parent in force, and the one that the code names.
+    parents: BTreeMap<Name, BTreeSet<Name>>,
     children: BTreeMap<Name, BTreeSet<Name>>,
     claims: Claims,
 }
@@ -48,14 +51,6 @@ pub(super) struct Model {
 pub(super) struct Touched {
     pub policies: BTreeSet<Name>,
     pub states: BTreeSet<StateId>,
-}
-
-impl Touched {
-    pub fn union(mut self, other: Self) -> Self {
-        self.policies.extend(other.policies);
-        self.states.extend(other.states);
-        self
-    }
 }
 
 impl Written {
@@ -83,6 +78,19 @@ impl Written {
             sets.extend(self.overrides.policies.get(name));
             Sources { name, sets, functions }
         })
+    }
+
+    /// Who says `idempotent = false`, going by the code alone.
+    fn not_idempotent_in_code(&self, name: &Name) -> Option<String> {
+        let mut name = name.clone();
+        for _ in 0..=MAX_ANCESTORS {
+            let sources = self.sources(&name)?;
+            if sources.in_code(Key::IDEMPOTENT).next().is_some() {
+                return sources.not_idempotent();
+            }
+            name = sources.parent_in_code()?;
+        }
+        None
     }
 
     /// Why following `extends` from this policy does not end, if it does not.
@@ -129,39 +137,6 @@ impl Model {
         (previous, self.refresh(BTreeSet::from([name])))
     }
 
-    /// The same code under other layers, unless they bring a problem.
-    pub fn with_layers(&self, loaded: Option<Loaded>, overrides: Option<Layer>) -> Result<Self, Error> {
-        let mut written = self.written.clone();
-        if let Some(Loaded { file, environment }) = loaded {
-            (written.file, written.environment) = (Arc::new(file), Arc::new(environment));
-        }
-        written.overrides = overrides.map_or(written.overrides, Arc::new);
-        written.fetched.retain(|name| written.file.policies.contains_key(name));
-        let next = Self::resolve(written);
-
-        let blocking = next.problems(&next.everything()).into_iter().filter(|problem| problem.blocks);
-        let mut problems: BTreeSet<String> = blocking.map(|problem| problem.text).collect();
-        // A slip in a name must not take a working policy down.
-        for name in self.recipes.keys().filter(|name| self.undefined_limit(name).is_none()) {
-            problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, text)| text));
-        }
-        if !problems.is_empty() {
-            // What is wrong with the code alone must not keep an operator from changing anything.
-            let Written { functions, built, .. } = self.written.clone();
-            let bare = Self::resolve(Written { functions, built, ..Written::default() });
-            bare.problems(&bare.everything()).iter().for_each(|problem| _ = problems.remove(&problem.text));
-        }
-        Error::unless_empty(problems).map(|()| next)
-    }
-
-    fn resolve(written: Written) -> Self {
-        let layers = [&written.file, &written.environment, &written.overrides];
-        let (defaults, _) = Options::merge(layers.into_iter().map(|layer| &layer.defaults));
-        let mut model = Self { written, defaults, ..Self::default() };
-        model.refresh(model.everything().policies);
-        model
-    }
-
     pub fn everything(&self) -> Touched {
         let Written { functions, built, file, .. } = &self.written;
         Touched {
@@ -172,23 +147,29 @@ impl Model {
 
     fn refresh(&mut self, names: BTreeSet<Name>) -> Touched {
         let policies = closure(names, |name| self.children.get(name).into_iter().flatten());
-        let mut states = BTreeSet::new();
+        let (mut states, mut redefined) = (BTreeSet::new(), BTreeSet::new());
+        let mut touch = |recipe: &Recipe| {
+            states.extend(states_of(recipe).cloned());
+            redefined.extend(recipe.claims.iter().map(|(state, _)| state.clone()));
+        };
         for name in &policies {
-            if let Some(parent) = self.parents.remove(name)
-                && self.children.get_mut(&parent).is_some_and(|children| children.remove(name) && children.is_empty())
-            {
-                self.children.remove(&parent);
+            for parent in self.parents.remove(name).unwrap_or_default() {
+                if self.children.get_mut(&parent).is_some_and(|children| children.remove(name) && children.is_empty()) {
+                    self.children.remove(&parent);
+                }
             }
             if let Some(recipe) = self.recipes.remove(name) {
                 self.claims.remove(name, &recipe);
-                states.extend(states_of(&recipe).cloned());
+                touch(&recipe);
             }
         }
         for name in &policies {
             self.cook(name);
-            states.extend(self.recipes.get(name).into_iter().flat_map(states_of).cloned());
+            self.recipes.get(name).into_iter().for_each(&mut touch);
         }
-        Touched { policies, states: closure(states, |state| self.claims.heirs(state)) }
+        // One more user of a state changes nothing for those that start from it.
+        states.extend(closure(redefined, |state| self.claims.heirs(state)));
+        Touched { policies, states }
     }
 
     /// Works out a policy's recipe, after its ancestors'.
@@ -196,19 +177,21 @@ impl Model {
         if self.recipes.contains_key(name) {
             return;
         }
-        let parent = self.written.sources(name).and_then(|sources| sources.parent());
+        let Some(sources) = self.written.sources(name) else { return };
+        let parent = sources.parent();
+        for parent in parent.iter().map(|(parent, _)| parent.clone()).chain(sources.parent_in_code()) {
+            self.parents.entry(name.clone()).or_default().insert(parent.clone());
+            self.children.entry(parent).or_default().insert(name.clone());
+        }
         let endless = parent.as_ref().and_then(|_| self.written.endless_ancestry(name));
-        if let Some((parent, _)) = &parent {
-            self.parents.insert(name.clone(), parent.clone());
-            self.children.entry(parent.clone()).or_default().insert(name.clone());
-            if endless.is_none() {
-                self.cook(parent);
-            }
+        if let (Some((parent, _)), None) = (&parent, &endless) {
+            self.cook(parent);
         }
 
         let Some(sources) = self.written.sources(name) else { return };
         let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.recipes.get(parent));
         let mut recipe = Recipe::new(&sources, base);
+        recipe.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
         if let (Some((parent, origin)), None) = (parent, base) {
             let blocks = endless.is_some() || !origin.is_code();
             let text =

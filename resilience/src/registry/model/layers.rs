@@ -1,0 +1,81 @@
+//! The same code under other layers.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Model, Touched, Written};
+use crate::error::Error;
+use crate::options::Options;
+use crate::registry::layer::{Layer, Loaded};
+
+impl Model {
+    /// The model with these layers in place of its own, and the references that they newly leave undefined. `None` if
+    /// they are its own.
+    pub fn with_layers(
+        &self,
+        loaded: Option<Loaded>,
+        overrides: Option<Layer>,
+    ) -> Result<Option<(Self, Vec<String>)>, Error> {
+        let mut written = self.written.clone();
+        if let Some(Loaded { file, environment }) = loaded {
+            (written.file, written.environment) = (Arc::new(file), Arc::new(environment));
+        }
+        written.overrides = overrides.map_or(written.overrides, Arc::new);
+        if written.layers() == self.layers() {
+            return Ok(None);
+        }
+        written.fetched.retain(|name| written.file.policies.contains_key(name));
+        let next = Self::resolve(written);
+
+        let [mut problems, mut gaps] = next.problem_texts();
+        // A slip in a name must not take a working policy down.
+        for name in self.recipes.keys().filter(|name| self.undefined_limit(name).is_none()) {
+            problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, text)| text));
+        }
+        if !problems.is_empty() {
+            // What is wrong with the code alone must not keep an operator from changing anything.
+            let Written { functions, built, .. } = self.written.clone();
+            let bare = Self::resolve(Written { functions, built, ..Written::default() });
+            bare.problem_texts().iter().flatten().for_each(|text| _ = problems.remove(text));
+        }
+        Error::unless_empty(problems)?;
+        if !gaps.is_empty() {
+            self.problem_texts().iter().flatten().for_each(|text| _ = gaps.remove(text));
+        }
+        Ok(Some((next, gaps.into_iter().collect())))
+    }
+
+    pub fn layers(&self) -> [&Layer; 3] {
+        self.written.layers()
+    }
+
+    fn resolve(written: Written) -> Self {
+        let (defaults, _) = Options::merge(written.layers().into_iter().map(|layer| &layer.defaults));
+        let mut model = Self { written, defaults, ..Self::default() };
+        model.refresh(model.everything().policies);
+        model
+    }
+
+    /// The problems that block, and the others.
+    fn problem_texts(&self) -> [BTreeSet<String>; 2] {
+        let mut texts = [BTreeSet::new(), BTreeSet::new()];
+        for problem in self.problems(&self.everything()) {
+            texts[usize::from(!problem.blocks)].insert(problem.text);
+        }
+        texts
+    }
+}
+
+impl Written {
+    fn layers(&self) -> [&Layer; 3] {
+        [&self.file, &self.environment, &self.overrides]
+    }
+}
+
+impl Touched {
+    pub fn union(mut self, other: Self) -> Self {
+        self.policies.extend(other.policies);
+        self.states.extend(other.states);
+        self
+    }
+}
