@@ -72,12 +72,12 @@ impl<F: Operation> RunStream<F> {
 }
 
 impl<F: Operation<Error = E>, E, C, R> RunStream<F, C, R> {
-    /// As [`Run::key`](crate::Run::key).
+    /// As [`Run::key`](super::Run::key).
     pub fn key(self, key: impl AsRef<str>) -> Self {
         self.set(|call| call.set_key(key.as_ref()))
     }
 
-    /// As [`Run::cost`](crate::Run::cost).
+    /// As [`Run::cost`](super::Run::cost).
     pub fn cost(self, cost: u32) -> Self {
         self.set(|call| call.set_cost(cost))
     }
@@ -94,7 +94,7 @@ impl<F: Operation<Error = E>, E, C, R> RunStream<F, C, R> {
         RunStream { stage: self.stage, open: self.open, classify, reject: self.reject }
     }
 
-    /// As [`Run::on_reject`](crate::Run::on_reject).
+    /// As [`Run::on_reject`](super::Run::on_reject).
     pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G> {
         RunStream { stage: self.stage, open: self.open, classify: self.classify, reject }
     }
