@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use http::Extensions;
@@ -10,7 +10,7 @@ use reqwest::{Body, Request, Response, ResponseBuilderExt, Url, redirect};
 use reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next, Result};
 
 use super::errors::keep_only_origin;
-use super::requests::{Payload, origin};
+use super::requests::{Spare, next_request, origin};
 use crate::classify::{Classify, Verdict};
 use crate::engine::{Attempts, Call, Held, Repeat};
 use crate::http::{HeldBody, Upload, falls_back, read_extensions};
@@ -85,53 +85,64 @@ impl PolicyMiddleware {
         Ok(reqwest_middleware::ClientBuilder::new(client).with(Self { may_redirect: false, ..self }).build())
     }
 
-    /// Sets the call up for this request.
-    #[inline]
-    fn prepare(&self, call: &mut Call, request: &mut Request, extensions: &Extensions) -> (Payload, Upload) {
-        if !read_extensions(call, extensions) && self.per_origin {
+    /// Sets the call up for this request, and returns the limit on its body if it may be sent again.
+    #[inline(always)]
+    fn prepare(&self, call: &mut Call, request: &Request, extensions: &Extensions) -> Option<u32> {
+        let states = &call.plan().states;
+        let has_state = states.circuit.is_some() || states.bulkhead.is_some() || states.rate_limit.is_some();
+        if has_state && !read_extensions(call, extensions) && self.per_origin {
             call.set_key(&origin(request.url()));
         }
         if self.holds_body {
             call.set_hold(true);
         }
         let plan = call.plan();
-        let repeat = match () {
-            () if plan.retry.is_none() && plan.hedge.is_none() => Repeat::Never,
-            () if plan.http.is_safe_to_repeat(request.method(), request.headers()) => Repeat::Always,
-            () if self.may_redirect => Repeat::Never,
-            () => Repeat::IfNotSent,
-        };
-        let (payload, upload) = Payload::take(request, (repeat != Repeat::Never).then_some(plan.http.replay_limit));
-        call.set_repeat(if matches!(payload, Payload::Once) { Repeat::Never } else { repeat });
-        (payload, upload)
+        let limit = (plan.retry.is_some() || plan.hedge.is_some()).then_some(plan.http.replay_limit)?;
+        if plan.http.is_safe_to_repeat(request.method(), request.headers()) {
+            return Some(limit);
+        }
+        call.set_repeat(Repeat::IfNotSent);
+        (!self.may_redirect).then_some(limit)
     }
+}
 
-    /// `url` is the request's, if it may be repeated.
-    #[inline]
-    fn judge(&self, rules: &HttpSettings, upload: &Upload, url: Option<&Url>, result: &Result<Response>) -> Verdict {
-        // An inner middleware may send the request, and then fail to make a connection of its own.
-        let never_sent = |error: &Error| !self.may_redirect && error.is_connect() && error.url() == url;
+/// What all the attempts of one request have in common.
+struct Exchange<'a> {
+    middleware: &'a PolicyMiddleware,
+    spare: Option<Spare>,
+    upload: Upload,
+    /// The request's URL, if there is a fallback to give it to.
+    url: Option<Box<Url>>,
+}
+
+impl Exchange<'_> {
+    #[inline(always)]
+    fn judge(&self, rules: &HttpSettings, result: &Result<Response>) -> Verdict {
         match result {
-            Ok(response) => upload.judge_response(rules.judge(response.status(), response.headers())),
-            Err(error) if never_sent(error) => Verdict::transient().not_sent(),
-            Err(error) if error.is_timeout() && upload.is_late() => Verdict::permanent(),
-            Err(error) => upload.judge_break(error.classify()),
+            Ok(response) => self.upload.judge_response(rules.judge(response.status(), response.headers())),
+            Err(error) => self.judge_error(error),
         }
     }
 
-    /// What the caller gets. `url` is the request's, if there is a fallback.
-    fn finish(
-        &self,
-        call: &mut Call,
-        result: Result<Response>,
-        upload: Upload,
-        url: Option<Box<Url>>,
-    ) -> Result<Response> {
+    fn judge_error(&self, error: &Error) -> Verdict {
+        // An inner middleware may send the request, and then fail to make a connection of its own.
+        let is_ours = self.spare.as_ref().is_some_and(|spare| error.url() == Some(&spare.url));
+        if error.is_connect() && is_ours && !self.middleware.may_redirect {
+            Verdict::transient().not_sent()
+        } else if error.is_timeout() && self.upload.is_late() {
+            Verdict::permanent()
+        } else {
+            self.upload.judge_break(error.classify())
+        }
+    }
+
+    /// What the caller gets.
+    fn finish(&mut self, call: &mut Call, result: Result<Response>) -> Result<Response> {
         let covered = || match &result {
             Ok(response) => falls_back(Ok(response.status())),
             Err(error) => Rejection::find(error).is_some_and(|rejection| falls_back(Err(&rejection))),
         };
-        if let Some((fallback, url)) = self.fallback.as_ref().zip(url).filter(|_| covered()) {
+        if let Some((fallback, url)) = self.middleware.fallback.as_ref().zip(self.url.take()).filter(|_| covered()) {
             call.note_fallback();
             return Ok(response_from(*url, fallback()));
         }
@@ -139,7 +150,7 @@ impl PolicyMiddleware {
             (Ok(response), None) => Ok(response),
             (Ok(response), Some(held)) => {
                 let url = response.url().clone();
-                let hold = |body| Body::wrap(HeldBody::new(body, held, upload));
+                let hold = |body| Body::wrap(HeldBody::new(body, held, self.upload.clone()));
                 Ok(response_from(url, http::Response::<Body>::from(response).map(hold)))
             }
             (Err(mut error), _) => {
@@ -150,54 +161,70 @@ impl PolicyMiddleware {
     }
 
     /// Attempts that overlap cannot share the extensions, so each has a copy.
-    async fn hedge(&self, mut request: Request, extensions: &Extensions, next: Next<'_>) -> Result<Response> {
-        let mut call = self.policy.lanes.call();
-        let (payload, upload) = self.prepare(&mut call, &mut request, extensions);
-        let (url, rules) = (self.fallback_url(&request), call.plan().http.clone());
-        let target = request.url().clone();
-        let mut request = Some(request);
+    async fn hedge(mut self, call: Call, first: Request, extensions: &Extensions, next: Next<'_>) -> Result<Response> {
+        let (mut first, rules) = (Some(first), call.plan().http.clone());
         let mut send = || {
-            let (next, request, mut extensions) = (next.clone(), payload.request(&mut request), extensions.clone());
-            async move { next.run(request, &mut extensions).await }
+            let (next, request) = (next.clone(), next_request(&mut first, &self.spare));
+            async move { next.run(request, &mut extensions.clone()).await }
         };
         let mut attempts = pin!(Attempts::new(call, None));
         let ended = poll_fn(|cx| {
-            attempts.as_mut().call().set_excused(upload.is_late());
-            let judge = |result: &_| self.judge(&rules, &upload, Some(&target), result);
-            attempts.as_mut().poll(cx, &mut send, judge, Error::middleware)
+            attempts.as_mut().call().set_excused(self.upload.is_late());
+            attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, result), Error::middleware)
         });
         let result = ended.await.result;
-        self.finish(attempts.call(), result, upload, url)
-    }
-
-    #[inline]
-    fn fallback_url(&self, request: &Request) -> Option<Box<Url>> {
-        self.fallback.as_ref().map(|_| Box::new(request.url().clone()))
+        self.finish(attempts.call(), result)
     }
 }
 
-#[async_trait::async_trait]
+// Without `async_trait`, whose future would hold the request three times over, and be too large to allocate quickly.
 impl Middleware for PolicyMiddleware {
-    async fn handle(&self, mut request: Request, extensions: &mut Extensions, next: Next<'_>) -> Result<Response> {
-        let mut call = self.policy.lanes.call();
+    fn handle<'m, 'e, 'n, 'f>(
+        &'m self,
+        mut request: Request,
+        extensions: &'e mut Extensions,
+        next: Next<'n>,
+    ) -> Pin<Box<dyn Future<Output = Result<Response>> + Send + 'f>>
+    where
+        'm: 'f,
+        'e: 'f,
+        'n: 'f,
+    {
+        let (mut call, mut upload) = (self.policy.lanes.call(), Upload::default());
+        let limit = self.prepare(&mut call, &request, extensions);
+        let mut exchange = Exchange {
+            middleware: self,
+            spare: Spare::of(&mut request, limit, &mut upload),
+            upload,
+            url: self.fallback.as_ref().map(|_| Box::new(request.url().clone())),
+        };
+        if exchange.spare.is_none() {
+            call.set_repeat(Repeat::Never);
+        }
         if call.plan().hedge.is_some() {
-            drop(call);
-            return Box::pin(self.hedge(request, extensions, next)).await;
+            return Box::pin(exchange.hedge(call, request, extensions, next));
         }
-        let (payload, upload) = self.prepare(&mut call, &mut request, extensions);
-        let url = self.fallback_url(&request);
-        let mut request = Some(request);
-        loop {
-            let send = async { next.clone().run(payload.request(&mut request), extensions).await };
-            let outcome = call.attempt(pin!(send)).await;
-            let target = request.as_ref().map(Request::url);
-            let judged = outcome.as_ref().map(|result| self.judge(&call.plan().http, &upload, target, result));
-            let verdict = judged.unwrap_or(Verdict::transient());
-            call.set_excused(outcome.is_err() && upload.is_late());
-            if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {
-                return self.finish(&mut call, ended.result, upload, url);
+        let mut first = Some(request);
+        Box::pin(async move {
+            loop {
+                let send = async { next.clone().run(next_request(&mut first, &exchange.spare), extensions).await };
+                let outcome = call.attempt(pin!(send)).await;
+                let judged = outcome.as_ref().map(|result| exchange.judge(&call.plan().http, result));
+                let verdict = judged.unwrap_or(Verdict::transient());
+                // The usual response is large and needs nothing more, so it does not pass through the engine.
+                if verdict.is_success()
+                    && !self.holds_body
+                    && let Ok(result) = outcome
+                {
+                    call.settle_last::<(), ()>(Ok(Ok(())), |_| verdict, drop);
+                    return result;
+                }
+                call.set_excused(outcome.is_err() && exchange.upload.is_late());
+                if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {
+                    return exchange.finish(&mut call, ended.result);
+                }
             }
-        }
+        })
     }
 }
 

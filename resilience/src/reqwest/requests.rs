@@ -4,62 +4,94 @@ use std::borrow::Cow;
 use std::pin::Pin;
 use std::sync::{Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
+use http::{HeaderMap, Method, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use reqwest::{Body, Request, Url};
 
 use crate::http::{BoxError, Replay, Upload, UploadFailed, Watched};
 
-/// What the body of each attempt is made from.
-pub(super) enum Payload {
-    /// The request keeps its body, and is sent once.
-    Once,
-    Absent,
+/// All of a request that reqwest sends or obeys, for the attempts after the first. `Request::try_clone` would cost
+/// three more allocations, to keep a timeout that is not set.
+pub(super) struct Spare {
+    method: Method,
+    pub url: Url,
+    version: Version,
+    headers: Option<HeaderMap>,
+    timeout: Option<Duration>,
+    body: Option<SpareBody>,
+}
+
+enum SpareBody {
     Whole(Bytes),
     Arriving(Replay<Watched<Body>>),
 }
 
-impl Payload {
-    /// Takes the request's body if it can be replayed within `limit`, which is `None` for a request that is sent once.
-    #[inline]
-    pub fn take(request: &mut Request, limit: Option<u32>) -> (Self, Upload) {
-        let Some(mut body) = request.body_mut().take() else {
-            return (limit.map_or(Self::Once, |_| Self::Absent), Upload::default());
+impl Spare {
+    /// Copies the request if its body is within `limit`, which is `None` for a request that is sent once. Either way,
+    /// `upload` watches a body that is still arriving.
+    #[inline(always)]
+    pub fn of(request: &mut Request, limit: Option<u32>, upload: &mut Upload) -> Option<Self> {
+        let body = match request.body() {
+            Some(_) => Some(SpareBody::of(request.body_mut(), limit, upload)?),
+            None => limit.map(|_| None)?,
         };
-        let length = body.size_hint().exact().filter(|length| limit.is_some_and(|limit| *length <= limit.into()));
-        let (body, upload) = match (body.as_bytes().is_some(), length) {
-            (true, Some(_)) => return (Self::Whole(into_bytes(&mut body)), Upload::default()),
-            (true, None) => (body, Upload::default()),
-            (false, _) => match (Upload::watch(body, UploadFailed::because), length) {
-                ((upload, body), Some(length)) => return (Self::Arriving(Replay::new(body, length as usize)), upload),
-                ((upload, body), None) => (Body::wrap(body), upload),
-            },
-        };
-        *request.body_mut() = Some(body);
-        (Self::Once, upload)
+        Some(Self {
+            method: request.method().clone(),
+            url: request.url().clone(),
+            version: request.version(),
+            headers: Some(request.headers()).filter(|headers| !headers.is_empty()).cloned(),
+            timeout: request.timeout().copied(),
+            body,
+        })
     }
 
-    /// The request for one attempt. It leaves `next` with a copy, if there may be another.
-    #[inline]
-    pub fn request(&self, next: &mut Option<Request>) -> Request {
-        let mut request = next.take().expect("the engine never repeats a call that is marked `Repeat::Never`");
-        *request.body_mut() = match self {
-            Self::Once => return request,
-            Self::Absent => None,
-            Self::Whole(bytes) => Some(bytes.clone().into()),
-            Self::Arriving(replay) => Some(Body::wrap(replay.again())),
-        };
-        // All that reqwest sends or obeys. `try_clone` would add three allocations to keep a timeout that is not set.
-        let copy = next.insert(Request::new(request.method().clone(), request.url().clone()));
-        if !request.headers().is_empty() {
-            *copy.headers_mut() = request.headers().clone();
-        }
-        *copy.version_mut() = request.version();
-        if let Some(timeout) = request.timeout() {
-            *copy.timeout_mut() = Some(*timeout);
-        }
+    #[cold]
+    fn request(&self) -> Request {
+        let mut request = Request::new(self.method.clone(), self.url.clone());
+        *request.version_mut() = self.version;
+        *request.headers_mut() = self.headers.clone().unwrap_or_default();
+        *request.timeout_mut() = self.timeout;
+        *request.body_mut() = self.body.as_ref().map(SpareBody::body);
         request
+    }
+}
+
+impl SpareBody {
+    fn of(place: &mut Option<Body>, limit: Option<u32>, upload: &mut Upload) -> Option<Self> {
+        let body = place.as_mut()?;
+        let length = body.size_hint().exact().filter(|length| limit.is_some_and(|limit| *length <= limit.into()));
+        let spare = if body.as_bytes().is_some() {
+            length.map(|_| Self::Whole(into_bytes(body)))?
+        } else {
+            let watched;
+            (*upload, watched) = Upload::watch(std::mem::take(body), UploadFailed::because);
+            let Some(length) = length else {
+                *body = Body::wrap(watched);
+                return None;
+            };
+            Self::Arriving(Replay::new(watched, length as usize))
+        };
+        *body = spare.body();
+        Some(spare)
+    }
+
+    fn body(&self) -> Body {
+        match self {
+            Self::Whole(bytes) => bytes.clone().into(),
+            Self::Arriving(replay) => Body::wrap(replay.again()),
+        }
+    }
+}
+
+/// The caller's own request the first time, and then a copy.
+#[inline(always)]
+pub(super) fn next_request(first: &mut Option<Request>, spare: &Option<Spare>) -> Request {
+    match first.take() {
+        Some(request) => request,
+        None => spare.as_ref().expect("the engine never repeats a call that is marked `Repeat::Never`").request(),
     }
 }
 
