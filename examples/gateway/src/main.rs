@@ -19,7 +19,7 @@ use proxy::Upstream;
 /// Without --upstream it starts flaky services of its own, and prints commands to try.
 #[derive(Parser)]
 struct Arguments {
-    /// The policies, in TOML, YAML or JSON
+    /// The policies, in TOML, YAML or JSON. Edits apply while the gateway runs
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -39,7 +39,7 @@ async fn main() -> anyhow::Result<()> {
 
     let registry = resilience::registry();
     match &arguments.config {
-        Some(path) => registry.apply(Config::from_path(path)?.with_env()?)?,
+        Some(path) => drop(registry.watch_with(path, Config::with_env)?),
         None => registry.apply(Config::from_toml(demo::POLICIES)?.with_env()?)?,
     }
 

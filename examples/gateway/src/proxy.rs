@@ -36,6 +36,7 @@ impl FromStr for Upstream {
         let url = Url::parse(url)?;
         ensure!(url.scheme() == "http", "the URL must begin with http://, since this example is built without TLS");
         ensure!(url.query().is_none() && url.fragment().is_none(), "the URL must have no query and no fragment");
+        ensure!(url.username().is_empty() && url.password().is_none(), "the URL must have no user and no password");
         Ok(Self { name: name.to_owned(), url })
     }
 }
@@ -80,7 +81,10 @@ async fn forward(State(services): State<Arc<Services>>, request: Request) -> Res
         // Without this, the body of a GET would be left out.
         head.headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
     }
-    let sent = service.client.request(head.method, url).headers(head.headers).body(forward_body(body)).send().await;
+    let mut request = reqwest::Request::new(head.method, url);
+    *request.headers_mut() = head.headers;
+    *request.body_mut() = (!body.is_end_stream()).then(|| forward_body(body));
+    let sent = service.client.execute(request).await;
 
     let mut response = Response::<reqwest::Body>::from(sent.map_err(|error| Failure::from(error).service(name))?);
     strip_hop_by_hop(response.headers_mut());

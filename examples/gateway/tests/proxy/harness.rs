@@ -20,7 +20,7 @@ pub struct Gateway {
     pub client: reqwest::Client,
     pub output: Lines<BufReader<ChildStdout>>,
     log: Lines<BufReader<ChildStderr>>,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 pub fn command(arguments: &[&str]) -> Command {
@@ -60,7 +60,7 @@ impl Gateway {
             }
         };
         let client = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-        Self { address, process, client: client.timeout(PATIENCE).build().unwrap(), output, log, _directory: directory }
+        Self { address, process, client: client.timeout(PATIENCE).build().unwrap(), output, log, directory }
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -79,6 +79,10 @@ impl Gateway {
         let mut answer = String::new();
         tokio::time::timeout(PATIENCE, stream.read_to_string(&mut answer)).await.unwrap().unwrap();
         answer.to_lowercase()
+    }
+
+    pub fn edit_policy(&self, policy: &str) {
+        write_policy(&self.directory, policy);
     }
 
     pub async fn wait_for_log(&mut self, words: &str) {

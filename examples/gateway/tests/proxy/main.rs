@@ -182,6 +182,21 @@ async fn a_gigabyte_each_way_leaves_memory_flat() {
 }
 
 #[tokio::test]
+async fn an_edit_of_the_file_applies_and_a_bad_one_changes_nothing() {
+    let mut gateway = Gateway::before(echo(), "").await;
+    gateway.wait_for_log("configuration applied").await;
+    assert_eq!(gateway.get("/shop").await.status(), 200);
+
+    gateway.edit_policy("circuit = { mode = 'open' }");
+    gateway.wait_for_log("configuration applied").await;
+    assert_eq!(gateway.get("/shop").await.status(), 503);
+
+    gateway.edit_policy("circuit = { mode = 'ajar' }");
+    gateway.wait_for_log("configuration refused").await;
+    assert_eq!(gateway.get("/shop").await.status(), 503);
+}
+
+#[tokio::test]
 async fn bad_arguments_are_refused_with_their_cause() {
     let directory = TempDir::new().unwrap();
     let config = write_policy(&directory, "");
@@ -190,6 +205,7 @@ async fn bad_arguments_are_refused_with_their_cause() {
         (&["a/b=http://127.0.0.1"], "a name is made of"),
         (&["shop=https://127.0.0.1"], "must begin with http://"),
         (&["shop=http://127.0.0.1?a"], "no query"),
+        (&["shop=http://me@127.0.0.1"], "no user"),
         (&["bank=http://127.0.0.1"], "no [policies.bank]"),
         (&["shop=http://127.0.0.1", "shop=http://127.0.0.1"], "given twice"),
     ] {
