@@ -18,6 +18,7 @@ use super::{BoxError, status, timeout};
 use crate::classify::{Classify, Verdict};
 use crate::clock::{self, Time};
 use crate::engine::{Attempts, Held, Repeat, remaining};
+use crate::http::Upload;
 use crate::policy::Policy;
 use crate::tower::Attempt;
 
@@ -72,11 +73,17 @@ where
         let plan = call.plan();
         let deadline = timeout::deadline(request.headers()).min(clock::now().after(plan.policy.deadline));
         let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
-        let lender = RefCell::new(Lender::new(request, plan.retry.is_some() || plan.hedge.is_some()));
+        let (lender, upload) = Lender::new(request, plan.retry.is_some() || plan.hedge.is_some());
         call.set_repeat(Repeat::IfNotSent);
         call.set_hold(true);
         call.end_by(deadline);
-        ChannelFuture { attempts: Attempts::new(call, None), channel: self.inner.clone(), lender, limits }
+        ChannelFuture {
+            attempts: Attempts::new(call, None),
+            channel: self.inner.clone(),
+            lender: RefCell::new(lender),
+            upload,
+            limits,
+        }
     }
 }
 
@@ -107,6 +114,7 @@ pin_project! {
         attempts: Attempts<Exchange<S>>,
         channel: S,
         lender: RefCell<Lender>,
+        upload: Upload,
         limits: Limits,
     }
 }
@@ -124,14 +132,16 @@ where
             this.limits.announce(&mut request, enclosing);
             Exchange { attempt: Some(Attempt::start(this.channel, request, waker)) }
         };
-        let classify = |head: &Result<Response<B>, Status>| judge(head, &mut this.lender.borrow_mut());
+        let classify =
+            |head: &Result<Response<B>, Status>| this.upload.judge_response(judge(head, &mut this.lender.borrow_mut()));
+        this.attempts.as_mut().call().set_excused(this.upload.is_late());
         let response = ready!(this.attempts.as_mut().poll(cx, start, classify, Status::from)).result?;
 
         let call = this.attempts.call();
         call.end_by(this.limits.attempt_ends);
         // A head with a status is the whole response.
         let held = Held::take(call).filter(|_| !response.headers().contains_key("grpc-status"));
-        let upload = std::mem::take(&mut this.lender.get_mut().upload);
+        let upload = std::mem::take(this.upload);
         Poll::Ready(Ok(response.map(|body| ResponseBody::new(body, held, upload))))
     }
 }
@@ -146,7 +156,7 @@ fn judge<B>(head: &Result<Response<B>, Status>, lender: &mut Lender) -> Verdict 
         Err(status) => status.classify(),
     };
     verdict.not_sent = verdict.not_sent && lender.reclaim();
-    lender.upload.excuse(verdict)
+    verdict
 }
 
 pin_project! {

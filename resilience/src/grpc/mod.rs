@@ -31,4 +31,4 @@ pub use response::ResponseBody;
 pub use server::{DeadlineFuture, DeadlineLayer, DeadlineService};
 pub use timeout::request;
 
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
+use crate::http::BoxError;

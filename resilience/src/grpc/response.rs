@@ -7,10 +7,10 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 use tonic::Status;
 
-use super::loan::Upload;
 use super::{BoxError, status};
 use crate::classify::{Classify, Verdict};
 use crate::engine::Held;
+use crate::http::Upload;
 
 pin_project! {
     /// The body of a [`PolicyChannel`](super::PolicyChannel)'s response. It holds the call's slot until it ends or is
@@ -42,14 +42,17 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         let next = |cx: &mut Context<'_>| body.poll_frame(cx).map_err(|error| Status::from_error(error.into()));
         let Some(mut held) = this.held.as_mut().as_pin_mut() else { return next(cx) };
 
-        let frame = match ready!(held.as_mut().poll(cx, next)) {
+        let polled = ready!(held.as_mut().poll(cx, next));
+        let is_late = polled.is_err() && this.upload.is_late();
+        let frame = match polled {
             Ok(frame) => {
                 let Some(verdict) = final_verdict(&frame) else { return Poll::Ready(frame) };
-                held.finish(this.upload.excuse(verdict));
+                held.finish(this.upload.judge_response(verdict));
                 frame
             }
             Err(cut) => {
                 this.body.set(None);
+                held.as_mut().set_excused(is_late);
                 Some(Err(held.cut(cut).into()))
             }
         };

@@ -161,6 +161,16 @@ async fn a_response_that_stalls_after_its_head_is_cut_by_each_kind_of_limit() {
 }
 
 #[tokio::test]
+async fn a_timeout_while_the_callers_own_stream_stalls_is_not_the_servers_fault() {
+    let subject = Subject::new(|policy| policy.timeout(ms(500)));
+    let mut client = Grpc::new(subject.protect(serve(pending).0));
+    client.ready().await.unwrap();
+    let stalling = stream::iter([hello()]).chain(stream::pending());
+    let status = client.client_streaming(Request::new(stalling), METHOD, Text).await.unwrap_err();
+    assert_eq!((kind(&status), subject.counted()), (Some(RejectionKind::TimedOut), (0, 0)));
+}
+
+#[tokio::test]
 async fn a_message_that_the_caller_cannot_encode_is_not_the_servers_fault() {
     let subject = Subject::retrying();
     let mut client = Grpc::new(subject.protect(serve(pending).0)).max_encoding_message_size(1);
