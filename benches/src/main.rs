@@ -14,6 +14,7 @@ mod dependency;
 mod memory;
 mod ours;
 mod peers;
+mod reload;
 mod report;
 mod timing;
 mod work;
@@ -26,8 +27,9 @@ use work::WORKS;
 fn main() -> ExitCode {
     let filter = std::env::args().nth(1).unwrap_or_default();
     let works: Vec<_> = WORKS.iter().filter(|work| work.name.contains(&filter)).collect();
-    if works.is_empty() {
-        let names: Vec<_> = WORKS.iter().map(|work| work.name).collect();
+    let reloads = reload::NAME.contains(&filter);
+    if works.is_empty() && !reloads {
+        let names: Vec<_> = WORKS.iter().map(|work| work.name).chain([reload::NAME]).collect();
         eprintln!("no work's name contains {filter:?}; the works are: {}", names.join(", "));
         return ExitCode::FAILURE;
     }
@@ -60,6 +62,9 @@ fn main() -> ExitCode {
         }
     }
     report.finish();
+    if reloads {
+        reload::report();
+    }
 
     for fault in &faults {
         eprintln!("error: {fault}");
