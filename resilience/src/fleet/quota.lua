@@ -12,7 +12,7 @@ local ROUND = 250
 local rate, burst, unit = report.rate, report.burst, report.unit
 local allowance = burst + WINDOW * rate
 if is_new then
-  state.born, state.level, state.unit, state.short_at, state.pause_ends = now, burst, unit, 0, 0
+  state.born, state.level, state.unit, state.pause_ends = now, burst, unit, 0
   state.recent, state.oldest = 0, math.floor((now - WINDOW) / SLOT)
 end
 
@@ -44,8 +44,12 @@ count(previous, -1)
 local largest
 sweep(function(member, gone)
   largest = math.max(largest or 0, gone and 0 or member.unit)
-  -- Nobody knows what became of its stock.
-  log(gone and member.parts.stock / member.allowance or 0, now)
+  if gone then
+    -- For the 10 s bound, all its stock may have been spent. What it had no demand for goes back to the bucket, or each
+    -- restart would cost a daily quota a large part of what is left.
+    log(member.parts.stock / member.allowance, now)
+    state.level = state.level + member.spare
+  end
 end)
 state.unit = math.max(largest or state.unit, unit)
 
@@ -59,14 +63,15 @@ end
 local stock, debt = math.max(report.stock, 0), math.max(-report.stock, 0)
 local spent = report.spent - (previous and previous.spent or report.acknowledged)
 local returned = (previous and previous.parts.stock or 0) - spent - stock
-state.level = state.level + returned
+local stocks = math.max(sum('stock'), 0) + stock
+state.level = math.min(state.level + returned, math.max(state.level, capacity(stocks)))
 -- Its share of the time away was its to spend, though the bucket could not hold that much for it.
 state.level = state.level + math.min(math.max(-state.level, 0), report.share * rate * report.away)
 
-local scale = math.max(allowance, previous and previous.allowance or 0)
+-- After a time away, nobody knows when it was spent, so it is spread evenly.
 local steps = math.max(1, math.ceil(report.away / (2 * ROUND)))
 for step = 0, math.min(steps, WINDOW / (2 * ROUND)) - 1 do
-  log(spent / steps / scale, now - step * 2 * ROUND)
+  log(spent / steps / allowance, now - step * 2 * ROUND)
 end
 
 -- Each instance is due its demand, as far as `by_demand` of the rate goes, and an equal part of the rest.
@@ -82,12 +87,12 @@ local pace = due(0.98, members) * rate
 local credit = previous and previous.credit + (now - previous.at) * pace + returned or ROUND * pace
 credit = math.min(credit, unit + 2 * ROUND * pace)
 
-local stocks = math.max(sum('stock'), 0) + stock
+local among = math.max(members, report.instances, 2)
 local pool = math.min(state.level + stocks, burst)
-local shortage = now - state.short_at < 4 * ROUND
+local shortage = sum('short') > 0
 local idle = report.idle > math.max(8 * ROUND, 2 * unit / rate)
 
-local target = math.max(unit, report.demand * COVER, report.queued, shortage and 0 or pool / (2 * members))
+local target = math.max(unit, report.demand * COVER, report.queued, shortage and 0 or pool / (2 * among))
 target = math.ceil(target / unit) * unit
 -- Idle stocks make way if they are more than busy instances can spare.
 if idle and shortage and stocks - stock + unit > 400 * rate then
@@ -95,16 +100,18 @@ if idle and shortage and stocks - stock + unit > 400 * rate then
 end
 
 -- In a shortage, only what those with credit leave in the bucket is free for all.
-local reserve = shortage and math.min(state.unit + ROUND * rate, capacity(stocks) - unit) or 0
+local reserve = (shortage and ROUND * rate or 0) + (sum('owed') > 0 and state.unit or 0)
 local available = math.min(state.level, allowance * (1 - state.recent) - stocks)
 local allowed = math.min(available, math.max(state.level - reserve, credit > 0 and credit + unit or 0))
 -- Whole units only: parts of one, spread over many stocks, would admit nothing.
 local grant = math.max(0, math.min(target, math.floor((stock + allowed) / unit + 1e-9) * unit) - stock)
-stock, state.level = stock + grant, state.level - grant
+stock, state.level, credit = stock + grant, state.level - grant, math.max(credit - grant, -unit)
 
 local keep = math.min(target, math.max(0, stock + math.min(0, available)))
+local short_at = previous and previous.short_at or 0
 if not idle and stock < math.max(unit, report.demand * ROUND) then
-  state.short_at = now
+  short_at = now
+  -- What is left of a unit, if it serves nobody here, may complete one elsewhere.
   if stock < unit and spent == 0 and report.stuck == 1 then
     keep = 0
   end
@@ -112,16 +119,19 @@ end
 
 -- The shares for an outage add up to no more than the whole, but for a floor that leaves no instance with nothing. The
 -- first report after a loss sees too few of the others to tell.
-local among = math.max(members, report.instances, 2)
 local share = previous and due(0.9, among) or math.min(report.share, 0.95)
 share = math.max(math.min(share, 1 - sum('share')), 0.05 / among)
 
 state.pause_ends = math.max(state.pause_ends, now + report.hint)
 
+local short = now - short_at < 4 * ROUND and 1 or nil
+local owed = short_at == now and credit > 0 and 1 or nil
 local member = {
-  parts = { members = 1, stock = stock, weight = weight, share = share },
+  parts = { members = 1, stock = stock, weight = weight, share = share, short = short, owed = owed },
   spent = report.spent,
-  credit = math.max(credit - grant, -unit),
+  credit = credit,
+  short_at = short_at,
+  spare = math.max(0, stock - math.ceil(report.demand * COVER - 0.01)),
   unit = unit,
   allowance = allowance,
 }

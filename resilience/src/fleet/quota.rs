@@ -10,7 +10,7 @@ use super::exchange::{LAPSE, Line, PERIOD, millis};
 use super::task::{Instance, Link};
 use crate::clock::{self, Time};
 use crate::family::Family;
-use crate::rate_limit::{Limiter, TopUp, Usage};
+use crate::rate_limit::{Limiter, TopUp, Usage, at_lower_rate};
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("members.lua"), include_str!("quota.lua"))));
@@ -24,6 +24,8 @@ pub(super) struct QuotaLink {
     instances: u32,
     /// In tokens a second, refused and waiting ones included.
     demand: f64,
+    /// The fleet's rate when it was `measured`.
+    rate: f64,
     measured: Time,
     last_call: Time,
     /// A running total, so that a report which is lost or repeated changes nothing.
@@ -48,8 +50,9 @@ impl QuotaLink {
         // A caller that spins on refusals must not look busy for long after it stops.
         let sample = (asked / elapsed).min(2.0 * (usage.rate + usage.burst));
         self.demand = sample + (self.demand - sample) * (-elapsed / SMOOTHING).exp();
-        self.spent = self.spent.wrapping_add(usage.spent);
-        self.measured = now;
+        let untold = at_lower_rate(self.spent.wrapping_sub(self.answered.spent), self.rate, usage.rate);
+        self.spent = self.answered.spent.wrapping_add(untold).wrapping_add(usage.spent);
+        (self.rate, self.measured) = (usage.rate, now);
         if asked > 0.0 {
             self.last_call = now;
         }
@@ -66,6 +69,7 @@ impl Link for QuotaLink {
             limit,
             instances: instance.expected,
             demand: 0.0,
+            rate: 0.0,
             measured: now,
             last_call: Time(0),
             spent: 0,

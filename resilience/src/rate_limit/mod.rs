@@ -16,7 +16,7 @@ use std::time::Duration;
 use bucket::Bucket;
 use stock::Stock;
 #[cfg(feature = "redis")]
-pub(crate) use stock::{TopUp, Usage};
+pub(crate) use stock::{TopUp, Usage, at_lower_rate};
 
 use crate::clock::{self, Time};
 use crate::family::State;

@@ -89,8 +89,13 @@ impl Stock {
     }
 
     pub fn configure(&mut self, settings: &RateLimitSettings) {
-        self.rate = f64::from(settings.rate.unwrap_or(1)) / settings.per.as_secs_f64();
-        self.burst = settings.burst.unwrap_or(1).into();
+        let rate = f64::from(settings.rate.unwrap_or(1)) / settings.per.as_secs_f64();
+        let burst = f64::from(settings.burst.unwrap_or(1));
+        if rate < self.rate || burst < self.burst {
+            self.level = self.level.min(burst * self.share);
+            self.spent = at_lower_rate(self.spent, self.rate, rate);
+        }
+        (self.rate, self.burst) = (rate, burst);
     }
 
     #[inline]
@@ -157,6 +162,12 @@ impl Stock {
             None => at(self.rate * self.share).saturating_add(Duration::from_nanos(1)),
         }
     }
+}
+
+/// Spending that the fleet has not been told of yet, as it counts once the rate has changed. In full it could be
+/// minutes of a lower rate.
+pub(crate) fn at_lower_rate(spent: i64, old: f64, new: f64) -> i64 {
+    if new < old { (spent as f64 * new / old) as i64 } else { spent }
 }
 
 impl Limiter {

@@ -6,7 +6,7 @@ use super::layer::StateId;
 use super::live::Live;
 use super::model::Model;
 use crate::family::{Family, State};
-use crate::options::{Group, Options, Value};
+use crate::options::{Group, Options, Origin, Value};
 
 pub(super) fn is_shared(kind: Group, options: &Options) -> bool {
     let key = match kind {
@@ -27,7 +27,7 @@ impl Model {
         if !is_shared(state.kind, options) {
             return None;
         }
-        if let Some(per_key) = options.get(state.kind.key("per_key")) {
+        if let Some(per_key) = options.get(state.kind.key("per_key")).filter(|set| set.origin != Origin::BuiltIn) {
             let split = per_key.value == Value::Flag(true);
             return split.then(|| split_by(&format!("`per_key = true` from {}", per_key.origin)));
         }

@@ -1,0 +1,11 @@
+//! State that a fleet shares. What needs a server is ignored here, and run by `.ci/with-redis`.
+//!
+//! Redis has its own clock, so these tests run in real time.
+
+mod circuit;
+mod outages;
+mod process;
+mod quota;
+mod setup;
+
+const SECOND: u64 = 1_000_000;
