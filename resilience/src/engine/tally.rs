@@ -83,21 +83,29 @@ impl Counter {
 }
 
 /// Relaxed throughout: each count stands alone, and only ever grows.
-pub(crate) struct Tally(Striped<[AtomicU64; COUNTERS]>);
+pub(crate) struct Tally {
+    stripes: Striped<[AtomicU64; COUNTERS]>,
+    id: u64,
+}
 
 /// A tally's sums at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Totals([u64; COUNTERS]);
+pub(crate) struct Totals {
+    counts: [u64; COUNTERS],
+    /// Tells a policy that was defined anew, and counts from zero, from one that came back with its counts.
+    pub tally_id: u64,
+}
 
 impl Tally {
     pub fn new() -> Self {
-        Self(Striped::wide())
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { stripes: Striped::wide(), id: NEXT.fetch_add(1, Ordering::SeqCst) }
     }
 
     #[inline(always)]
     pub fn add(&self, counter: Counter) {
         let stripe = Stripe::current();
-        match self.0.owned(stripe).map(|counts| &counts[counter.index()]) {
+        match self.stripes.owned(stripe).map(|counts| &counts[counter.index()]) {
             Some(count) => count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed),
             None => self.add_shared(counter.index(), stripe),
         }
@@ -105,11 +113,11 @@ impl Tally {
 
     #[inline(never)]
     fn add_shared(&self, index: usize, stripe: Stripe) {
-        self.0.get(stripe)[index].fetch_add(1, Ordering::Relaxed);
+        self.stripes.get(stripe)[index].fetch_add(1, Ordering::Relaxed);
     }
 
     fn sum(&self, index: usize) -> u64 {
-        self.0.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
+        self.stripes.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
     }
 
     /// The calls that the budget may count on.
@@ -118,13 +126,13 @@ impl Tally {
     }
 
     pub fn totals(&self) -> Totals {
-        Totals(std::array::from_fn(|index| self.sum(index)))
+        Totals { counts: std::array::from_fn(|index| self.sum(index)), tally_id: self.id }
     }
 }
 
 impl Totals {
     pub fn get(&self, counter: Counter) -> u64 {
         let smooth = matches!(counter, Counter::Succeeded | Counter::Attempt);
-        self.0[counter.index()] + if smooth { self.0[Counter::Smooth.index()] } else { 0 }
+        self.counts[counter.index()] + if smooth { self.counts[Counter::Smooth.index()] } else { 0 }
     }
 }

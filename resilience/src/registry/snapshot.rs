@@ -83,7 +83,7 @@ pub struct PolicySnapshot {
     pub budget: Option<f64>,
     /// How long its calls took, after [`Registry::measure_latency`].
     pub latency: Option<Latency>,
-    totals: Totals,
+    pub(crate) totals: Totals,
 }
 
 /// A circuit. All but the counts of keys is about the state that calls without a key meet.
@@ -272,7 +272,7 @@ impl CircuitSnapshot {
             if key.is_some() {
                 let state = circuit.state();
                 keys_by_state[state as usize] += 1;
-                keys_in_break += u64::from(in_break(state, || circuit.status(now).retry_after));
+                keys_in_break += u64::from(in_break(state, || circuit.status(clock::now()).retry_after));
             }
         });
         Self {

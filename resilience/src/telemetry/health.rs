@@ -40,6 +40,8 @@ pub struct Health {
     pub unknown_critical: Vec<String>,
     /// Whether the last exchange with Redis succeeded. `None` if the registry has joined no fleet.
     pub redis_reachable: Option<bool>,
+    /// Whether the latest configuration was refused. [`Registry::snapshot`] says why.
+    pub reload_failed: bool,
 }
 
 /// One circuit's part in a [`Health`].
@@ -58,6 +60,8 @@ pub struct CircuitHealth {
     pub age: Duration,
     /// Why it came to that state.
     pub cause: Cause,
+    /// The reason that was given for a force.
+    pub force_reason: Option<String>,
     /// The time until the next probe, while it is open. Zero once the break has ended.
     pub retry_after: Option<Duration>,
     /// Whether readiness depends on it.
@@ -91,13 +95,15 @@ impl Registry {
         let circuits: Vec<CircuitHealth> =
             snapshot.circuits.into_iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
 
-        let troubled = !unknown_critical.is_empty() || snapshot.redis_reachable == Some(false);
+        let reload_failed = snapshot.reloads.last_error.is_some();
+        let troubled = reload_failed || !unknown_critical.is_empty() || snapshot.redis_reachable == Some(false);
         let best = if troubled { Status::Degraded } else { Status::Healthy };
         Health {
             status: circuits.iter().map(|circuit| circuit.status).fold(best, Status::max),
             circuits,
             unknown_critical,
             redis_reachable: snapshot.redis_reachable,
+            reload_failed,
         }
     }
 
@@ -137,6 +143,7 @@ impl CircuitHealth {
             since: now.checked_sub(circuit.age).unwrap_or(SystemTime::UNIX_EPOCH),
             age: circuit.age,
             cause: circuit.cause,
+            force_reason: circuit.force_reason,
             retry_after: circuit.retry_after,
             critical,
             keys_in_break: circuit.keys_in_break,

@@ -5,10 +5,16 @@
 //! module of its name.
 
 mod health;
+#[cfg(any(feature = "metrics", feature = "opentelemetry"))]
+mod ledger;
+#[cfg(feature = "metrics")]
+pub mod metrics;
+#[cfg(feature = "opentelemetry")]
+pub mod opentelemetry;
 #[cfg(feature = "prometheus")]
 pub mod prometheus;
 mod stream;
-#[cfg(feature = "prometheus")]
+#[cfg(any(feature = "metrics", feature = "opentelemetry", feature = "prometheus"))]
 mod table;
 
 pub use health::{CircuitHealth, Health, Status};

@@ -1,6 +1,8 @@
 //! Every metric, and how it is read from a snapshot. The exporters know nothing else.
 
-use crate::engine::StopReason;
+use std::time::Duration;
+
+use crate::engine::{Latency, StopReason};
 use crate::event::CircuitState;
 use crate::registry::Snapshot;
 use crate::rejection::RejectionKind;
@@ -89,6 +91,15 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
         labels: &["name"],
         help: "Changes of a circuit's state, not counting those of its keys.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.state_changes)),
+    },
+    Metric {
+        name: "resilience_reloads",
+        labels: &["outcome"],
+        help: "Configurations that were applied with a change, or that failed.",
+        read: |all, put| {
+            put(&["applied"], all.reloads.applied);
+            put(&["failed"], all.reloads.failed);
+        },
     },
 ];
 
@@ -182,12 +193,34 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| all.rate_limits.iter().for_each(|limit| flag(&[&limit.name], limit.in_sync, put)),
     },
     Metric {
+        name: "resilience_last_reload_successful",
+        labels: &[],
+        help: "0 if the latest configuration was refused, so that an older one is in force, and otherwise 1.",
+        read: |all, put| put(&[], all.reloads.last_error.is_none().into()),
+    },
+    Metric {
         name: "resilience_redis_reachable",
         labels: &[],
         help: "1 if the last exchange with Redis succeeded. Absent outside a fleet.",
         read: |all, put| flag(&[], all.redis_reachable, put),
     },
 ];
+
+pub(super) const LATENCY: Metric<Latency> = Metric {
+    name: "resilience_call_duration_seconds",
+    labels: &["policy"],
+    help: "The time from a call's first poll to its end, whatever the outcome. Absent unless latency is measured.",
+    read: |all, put| {
+        for policy in &all.policies {
+            policy.latency.iter().for_each(|latency| put(&[&policy.name], latency.clone()));
+        }
+    },
+};
+
+/// A bucket's upper bound, as exporters give it.
+pub(super) fn seconds(bound: Option<Duration>) -> f64 {
+    bound.map_or(f64::INFINITY, |bound| bound.as_secs_f64())
+}
 
 /// A series of 1 or 0, or none where the question does not arise.
 fn flag(labels: &[&str], value: Option<bool>, put: Sink<'_, f64>) {

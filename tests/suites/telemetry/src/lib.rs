@@ -1,1 +1,5 @@
-//! Tests of metrics, events and health.
+//! The tests are in `tests/`. This runs the guide's examples.
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/guides/operating.md")]
+struct Guide;

@@ -1,0 +1,76 @@
+# Alert rules for Prometheus: list this file under `rule_files`. guides/operating.md explains each.
+groups:
+  - name: resilience
+    rules:
+      # A probe makes the circuit half-open for a moment, which must not restart the wait.
+      - alert: ResilienceCircuitOpen
+        expr: sum without (state) (resilience_circuit_state{state=~"open|half_open"}) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Circuit {{ $labels.name }} has not closed for 2 minutes"
+
+      - alert: ResilienceCircuitFlapping
+        expr: changes(resilience_circuit_state{state="closed"}[15m]) >= 6
+        labels: { severity: warning }
+        annotations:
+          summary: "Circuit {{ $labels.name }} keeps opening and closing"
+
+      - alert: ResilienceCircuitLeftForced
+        expr: resilience_circuit_state{state=~"forced_open|forced_closed"} == 1
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "Circuit {{ $labels.name }} has been {{ $labels.state }} for an hour"
+
+      - alert: ResilienceCallsRejected
+        expr: |
+          sum without (instance, reason) (rate(resilience_rejections_total{reason!="rate_limited"}[5m]))
+            / sum without (instance, outcome) (rate(resilience_calls_total[5m])) > 0.1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.policy }} are refused or time out"
+
+      - alert: ResilienceRetryBudgetSpent
+        expr: rate(resilience_retries_stopped_total{reason="budget"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Retries of {{ $labels.policy }} do not help, and are held back"
+
+      - alert: ResilienceBulkheadSaturated
+        expr: resilience_bulkhead_queued > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Bulkhead {{ $labels.name }} has had a queue for 5 minutes"
+
+      - alert: ResilienceUnknownPolicy
+        expr: increase(resilience_rejections_total{reason="unknown_policy"}[5m]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Calls of {{ $labels.policy }} need a name that nothing defines"
+
+      - alert: ResilienceReloadFailed
+        expr: resilience_last_reload_successful == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The configuration was refused, and an older one is in force"
+
+      - alert: ResilienceRedisUnreachable
+        expr: resilience_redis_reachable == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Redis does not answer, so shared circuits and limits are on their own"
+
+      - alert: ResilienceOutOfSync
+        expr: |
+          (resilience_circuit_in_sync == 0 or resilience_rate_limit_in_sync == 0)
+            unless ignoring (name) resilience_redis_reachable == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.name }} is meant to be shared, but is on its own"

@@ -1,0 +1,49 @@
+//! The guide and the alert rules say what the code does.
+
+use std::collections::BTreeSet;
+
+use crate::backends::Series;
+
+const GUIDE: &str = include_str!("../../../../../docs/guides/operating.md");
+const ALERTS: &str = include_str!("../../../../../docs/prometheus-alerts.yml");
+
+/// A scrape in which every metric has a series.
+async fn full_scrape() -> String {
+    let registry = crate::stranded().await;
+    registry.measure_latency();
+    let policy = resilience::Policy::builder("p").retry(resilience::Retry::new()).bulkhead("p");
+    policy.build_in(&registry).unwrap();
+    resilience::telemetry::prometheus::scrape(&registry)
+}
+
+#[tokio::test]
+async fn the_guides_table_of_metrics_is_current() {
+    let text = full_scrape().await;
+    let series = Series::parse(&text);
+    let comments = |kind| text.lines().filter_map(move |line| line.strip_prefix(kind)?.split_once(' '));
+    let mut table = "| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n".to_owned();
+    for ((name, help), (_, kind)) in comments("# HELP ").zip(comments("# TYPE ")) {
+        let (_, labels) =
+            series.0.keys().find(|(series, _)| *series == name || *series == format!("{name}_sum")).expect(name);
+        let labels: Vec<String> = labels.keys().map(|label| format!("`{label}`")).collect();
+        table += &format!("| `{name}` | {kind} | {} | {help} |\n", labels.join(", "));
+    }
+    assert!(GUIDE.contains(&format!("\n{table}\n")), "docs/guides/operating.md should have:\n\n{table}");
+}
+
+#[tokio::test]
+async fn the_alerts_use_only_metrics_and_label_values_that_exist_and_are_all_in_the_guide() {
+    let series = Series::parse(&full_scrape().await);
+    let names: BTreeSet<&str> = series.0.keys().map(|(name, _)| name.as_str()).collect();
+    let words = ALERTS.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+    words.filter(|word| word.starts_with("resilience_")).for_each(|name| assert!(names.contains(name), "{name}"));
+
+    let values: BTreeSet<&str> = series.0.keys().flat_map(|(_, labels)| labels.values()).map(String::as_str).collect();
+    let matchers = ["=\"", "=~\""].iter().flat_map(|operator| ALERTS.split(operator).skip(1));
+    let matched = matchers.flat_map(|rest| rest.split('"').next().unwrap().split('|'));
+    matched.for_each(|value| assert!(values.contains(value), "{value}"));
+
+    let alerts: Vec<&str> = ALERTS.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+    let listed = GUIDE.lines().filter_map(|line| line.strip_prefix("| `Resilience")?.split('`').next());
+    assert_eq!(listed.map(|rest| format!("Resilience{rest}")).collect::<Vec<_>>(), alerts);
+}
