@@ -73,7 +73,7 @@ mod tests {
     use super::*;
 
     fn hint(retry_after: &str, date: Option<&str>) -> Option<Duration> {
-        let mut headers = HeaderMap::from_iter([(RETRY_AFTER, retry_after.parse().unwrap())]);
+        let mut headers = HeaderMap::from_iter([(RETRY_AFTER, retry_after.as_bytes().try_into().unwrap())]);
         headers.extend(date.map(|date| (DATE, date.parse().unwrap())));
         super::retry_after(&headers)
     }
