@@ -11,11 +11,12 @@ mod allocator;
 mod client;
 mod contender;
 mod dependency;
+mod load;
 mod memory;
 mod ours;
 mod peers;
-mod reload;
 mod report;
+mod size;
 mod timing;
 mod work;
 
@@ -24,12 +25,15 @@ use std::process::ExitCode;
 use report::Report;
 use work::WORKS;
 
+/// The works that have no peer, and print a table of their own.
+const OTHERS: [(&str, fn()); 2] = [(load::NAME, load::report), (size::NAME, size::report)];
+
 fn main() -> ExitCode {
     let filter = std::env::args().nth(1).unwrap_or_default();
     let works: Vec<_> = WORKS.iter().filter(|work| work.name.contains(&filter)).collect();
-    let reloads = reload::NAME.contains(&filter);
-    if works.is_empty() && !reloads {
-        let names: Vec<_> = WORKS.iter().map(|work| work.name).chain([reload::NAME]).collect();
+    let others: Vec<_> = OTHERS.iter().filter(|(name, _)| name.contains(&filter)).collect();
+    if works.is_empty() && others.is_empty() {
+        let names: Vec<_> = WORKS.iter().map(|work| work.name).chain(OTHERS.map(|(name, _)| name)).collect();
         eprintln!("no work's name contains {filter:?}; the works are: {}", names.join(", "));
         return ExitCode::FAILURE;
     }
@@ -62,9 +66,7 @@ fn main() -> ExitCode {
         }
     }
     report.finish();
-    if reloads {
-        reload::report();
-    }
+    others.iter().for_each(|(_, report)| report());
 
     for fault in &faults {
         eprintln!("error: {fault}");
