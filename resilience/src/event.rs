@@ -180,11 +180,15 @@ impl Event {
             Self::Hedge { policy, attempt } => debug!(?policy, attempt, "hedging"),
             Self::StateChanged { circuit, from, to, cause, keyed } => {
                 let alarming = matches!(to, CircuitState::Open | CircuitState::ForcedOpen);
+                // Keys are many, so of each only the start and the end of an outage stand out.
+                let is_edge =
+                    (*from, *to) == (CircuitState::Closed, CircuitState::Open) || *cause == Cause::ProbesSucceeded;
+                let subject = if *keyed { "the circuit of a key" } else { "circuit" };
                 let (from, to, cause) = (from.as_str(), to.as_str(), cause.as_str());
-                match (keyed, alarming) {
-                    (true, _) => debug!(?circuit, from, to, cause, "the circuit of a key is {to}"),
-                    (false, true) => warn!(?circuit, from, to, cause, "circuit is {to}"),
-                    (false, false) => info!(?circuit, from, to, cause, "circuit is {to}"),
+                match (!keyed || is_edge, alarming) {
+                    (false, _) => debug!(?circuit, from, to, cause, "{subject} is {to}"),
+                    (true, true) => warn!(?circuit, from, to, cause, "{subject} is {to}"),
+                    (true, false) => info!(?circuit, from, to, cause, "{subject} is {to}"),
                 }
             }
             Self::Rejected { policy, rejection } => {

@@ -30,7 +30,7 @@ impl Allowance {
 #[derive(Default)]
 pub(crate) struct Budget(Mutex<Ledger>);
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Ledger {
     /// How far the balance is below its capacity.
     spent: u64,
@@ -50,9 +50,9 @@ impl Budget {
         ledger.spent <= allowance.capacity - ONE
     }
 
-    /// The balance, which may be negative.
+    /// The balance, which may be negative. Reading it changes nothing, since the reader may be on another clock.
     pub fn balance(&self, allowance: Allowance, calls: u64, now: Time) -> f64 {
-        let mut ledger = self.0.lock();
+        let mut ledger = *self.0.lock();
         ledger.update(allowance, calls, now);
         (i128::from(allowance.capacity) - i128::from(ledger.spent)) as f64 / ONE as f64
     }

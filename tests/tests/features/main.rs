@@ -5,6 +5,7 @@ mod chaos;
 mod circuit;
 mod file;
 mod hedge;
+mod key_logs;
 mod manual;
 mod rate_limit;
 mod stream;
