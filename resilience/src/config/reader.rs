@@ -23,7 +23,7 @@ pub(super) fn is_section(word: &str) -> bool {
 }
 
 /// What has named entries: policies, and each kind of state.
-pub(super) const NAMED: [Group; 4] = [Group::Policy, Group::Circuit, Group::Bulkhead, Group::RateLimit];
+pub(crate) const NAMED: [Group; 4] = [Group::Policy, Group::Circuit, Group::Bulkhead, Group::RateLimit];
 
 fn sections() -> Vec<&'static str> {
     ["defaults"].into_iter().chain(NAMED.map(section)).collect()

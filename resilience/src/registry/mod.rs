@@ -12,6 +12,8 @@ pub(crate) mod isolation;
 mod layer;
 mod live;
 mod model;
+#[cfg(feature = "admin")]
+mod overrides;
 mod recipe;
 #[cfg(feature = "config")]
 mod reload;
@@ -31,6 +33,8 @@ pub use handles::{CircuitHandle, RateLimitHandle};
 pub(crate) use layer::{Layer, Loaded, StateId, fold, key_path, section};
 use live::Live;
 use model::Model;
+#[cfg(feature = "admin")]
+pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
 pub(crate) use reload::Watch;
 #[cfg(feature = "redis")]
@@ -87,6 +91,8 @@ struct Books {
     reloads: ReloadSnapshot,
     #[cfg(feature = "config")]
     watch: Watch,
+    #[cfg(feature = "admin")]
+    overrides: overrides::Overrides,
 }
 
 impl Registry {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::layer::{Layer, Loaded, key_path, section};
+use super::model::Model;
 use super::{Books, Registry};
 use crate::error::Error;
 use crate::event::Event;
@@ -19,7 +20,7 @@ impl Registry {
     pub(crate) fn begin_watch(&self, source: &Arc<str>, loaded: Loaded) -> Result<Watch, Error> {
         let mut later = Deferred::default();
         let mut books = self.books();
-        let outcome = books.set_layers(Some(loaded), None, Gaps::Log, &mut later);
+        let outcome = books.set_file(loaded, Gaps::Log, &mut later);
         self.record(&mut books, source, outcome, &mut later)?;
         books.watch.0 += 1;
         Ok(books.watch)
@@ -47,7 +48,7 @@ impl Registry {
             return Ok(());
         }
         let gaps = if watch.is_some() { Gaps::Refuse } else { Gaps::Log };
-        let outcome = loaded.and_then(|loaded| books.set_layers(Some(loaded), None, gaps, &mut later));
+        let outcome = loaded.and_then(|loaded| books.set_file(loaded, gaps, &mut later));
         self.record(&mut books, source, outcome, &mut later)
     }
 
@@ -85,20 +86,27 @@ pub(super) enum Gaps {
     Refuse,
 }
 
+impl Gaps {
+    pub fn judge(self, gaps: &[String]) -> Result<(), Error> {
+        if self == Self::Refuse { Error::unless_empty(gaps.iter().cloned()) } else { Ok(()) }
+    }
+}
+
 impl Books {
-    /// Replaces the file's layer, the overrides' or both, unless the result has a problem that the code alone has not.
-    /// Logs each value that changed, and returns their number.
-    pub(super) fn set_layers(
-        &mut self,
-        loaded: Option<Loaded>,
-        overrides: Option<Layer>,
-        on_gaps: Gaps,
-        later: &mut Deferred,
-    ) -> Result<usize, Error> {
-        let Some((next, gaps)) = self.model.with_layers(loaded, overrides)? else { return Ok(0) };
-        if on_gaps == Gaps::Refuse {
-            Error::unless_empty(gaps.iter().cloned())?;
+    /// Replaces the file's layer, unless the result has a problem that the code alone has not. Returns the number of
+    /// values that changed.
+    fn set_file(&mut self, loaded: Loaded, on_gaps: Gaps, later: &mut Deferred) -> Result<usize, Error> {
+        #[cfg(feature = "admin")]
+        if self.has_overrides() {
+            return self.set_file_under_overrides(loaded, on_gaps, later);
         }
+        let Some((next, gaps)) = self.model.with_file(loaded)? else { return Ok(0) };
+        on_gaps.judge(&gaps)?;
+        Ok(self.replace_model(next, gaps, later))
+    }
+
+    /// Puts a model in force. Logs the warnings and each value that changed, and returns the number of those.
+    pub(super) fn replace_model(&mut self, next: Model, warnings: Vec<String>, later: &mut Deferred) -> usize {
         let previous = std::mem::replace(&mut self.model, next);
         self.live.commit(&self.model, &previous.everything().union(self.model.everything()), later);
 
@@ -107,9 +115,9 @@ impl Books {
         let (count, unused) = (changes.len(), self.model.unused_entries());
         later.push(move || {
             changes.iter().for_each(Change::log);
-            gaps.iter().chain(&unused).for_each(|problem| tracing::warn!(?problem, "check the configuration"));
+            warnings.iter().chain(&unused).for_each(|problem| tracing::warn!(?problem, "check the configuration"));
         });
-        Ok(count)
+        count
     }
 }
 

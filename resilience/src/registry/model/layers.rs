@@ -9,18 +9,10 @@ use crate::options::Options;
 use crate::registry::layer::{Layer, Loaded};
 
 impl Model {
-    /// The model with these layers in place of its own, and the references that they newly leave undefined. `None` if
-    /// they are its own.
-    pub fn with_layers(
-        &self,
-        loaded: Option<Loaded>,
-        overrides: Option<Layer>,
-    ) -> Result<Option<(Self, Vec<String>)>, Error> {
-        let mut written = self.written.clone();
-        if let Some(Loaded { file, environment }) = loaded {
-            (written.file, written.environment) = (Arc::new(file), Arc::new(environment));
-        }
-        written.overrides = overrides.map_or(written.overrides, Arc::new);
+    /// The model with this file in place of its own, and the references that it newly leaves undefined. `None` if it is
+    /// its own.
+    pub fn with_file(&self, Loaded { file, environment }: Loaded) -> Result<Option<(Self, Vec<String>)>, Error> {
+        let mut written = Written { file: Arc::new(file), environment: Arc::new(environment), ..self.written.clone() };
         if written.layers() == self.layers() {
             return Ok(None);
         }
@@ -43,6 +35,19 @@ impl Model {
             self.problem_texts().iter().flatten().for_each(|text| _ = gaps.remove(text));
         }
         Ok(Some((next, gaps.into_iter().collect())))
+    }
+
+    /// The model with these overrides in place of its own, whatever problems that brings.
+    #[cfg(feature = "admin")]
+    pub fn with_overrides(&self, overrides: Layer) -> Self {
+        Self::resolve(Written { overrides: Arc::new(overrides), ..self.written.clone() })
+    }
+
+    /// The error lists the problems that it has and `other` has not.
+    #[cfg(feature = "admin")]
+    pub fn is_no_worse_than(&self, other: &Self) -> Result<(), Error> {
+        let all = |model: &Self| model.problem_texts().into_iter().flatten().collect::<BTreeSet<String>>();
+        Error::unless_empty(all(self).difference(&all(other)).cloned())
     }
 
     pub fn layers(&self) -> [&Layer; 3] {

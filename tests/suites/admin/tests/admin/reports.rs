@@ -1,0 +1,76 @@
+use resilience::{Policy, Retry};
+use serde_json::json;
+use tests::{Fault, TRANSIENT, calls, secs};
+use tokio::time::sleep;
+
+use crate::Service;
+
+const FILE: &str = "policies.orders = { circuit.open_jitter = 0, bulkhead = 'db' }";
+
+#[tokio::test(start_paused = true)]
+async fn health_fails_only_for_a_critical_circuit_and_only_during_its_break() {
+    let service = Service::new(FILE);
+    let bare = async || {
+        let answer = service.send("GET", "/health", &[], "").await;
+        (answer.status, answer.json())
+    };
+    calls(&service.policy("orders"), 10, Err(TRANSIENT)).await;
+    assert_eq!(bare().await, (200, json!({ "status": "degraded" })));
+    let circuit = &service.get("/health").await["circuits"][0];
+    assert_eq!([&circuit["name"], &circuit["state"], &circuit["cause"]], ["orders", "open", "failure_ratio"]);
+
+    service.registry.set_critical(["orders"]);
+    assert_eq!(bare().await, (503, json!({ "status": "not_ready" })));
+    sleep(secs(30)).await;
+    assert_eq!(bare().await, (200, json!({ "status": "degraded" })));
+}
+
+#[tokio::test]
+async fn the_metrics_and_the_snapshot_count_the_calls() {
+    let service = Service::new(FILE);
+    calls(&service.policy("orders"), 13, Err(TRANSIENT)).await;
+    let metrics = service.ask("GET", "/metrics", "").await;
+    assert_eq!(metrics.headers["content-type"], resilience::telemetry::prometheus::CONTENT_TYPE);
+    assert!(metrics.text.contains(r#"resilience_circuit_state{name="orders",state="open"} 1"#), "{}", metrics.text);
+
+    let snapshot = service.get("/snapshot").await;
+    assert_eq!(snapshot["policies"][0]["failed"], 10);
+    assert_eq!(snapshot["policies"][0]["rejections"], json!({ "circuit_open": 3 }));
+    assert_eq!(snapshot["bulkheads"], json!([{ "name": "db", "limit": 100, "in_flight": 0, "queued": 0, "keys": 0 }]));
+}
+
+#[tokio::test]
+async fn each_setting_comes_with_its_origin() {
+    let service = Service::new(FILE);
+    Policy::builder("orders").retry(Retry::new().max(5)).build_in(&service.registry).unwrap();
+    let all = service.get("/settings").await;
+    assert_eq!(all["orders"], service.get("/settings/orders").await);
+    assert_eq!(
+        all["db"]["bulkhead.queue"],
+        json!({ "value": 50, "layer": "built_in", "origin": "the built-in default" })
+    );
+    assert_eq!(all["orders"]["circuit.open_jitter"]["layer"], "file");
+    assert_eq!(all["orders"]["retry.delay"]["value"], "100ms");
+    assert_eq!(all["orders"]["retry.max"]["value"], 5);
+    assert!(all["orders"]["retry.max"]["origin"].as_str().unwrap().contains("reports.rs:"));
+    service.ask("GET", "/settings/order", "").await.assert_refused(404, "`order`");
+}
+
+#[tokio::test]
+async fn recent_events_are_bounded_and_a_flood_from_keys_hides_no_other() {
+    let service = Service::new("policies.orders.circuit.consecutive_failures = 1");
+    let (policy, circuit) = (service.policy("orders"), service.registry.circuit("orders").unwrap());
+    for _ in 0..1500 {
+        circuit.force_open();
+        circuit.reset();
+    }
+    for key in 0..3000 {
+        let _ = policy.run(|| async { Err::<(), Fault>(TRANSIENT) }).key(format!("tenant-{key}")).await;
+    }
+    let events = service.get("/events").await;
+    let (keyed, whole): (Vec<_>, Vec<_>) = events.as_array().unwrap().iter().partition(|event| event["keyed"] == true);
+    assert_eq!((keyed.len(), whole.len()), (10, 100));
+    assert_eq!([&whole[0]["to"], &whole[1]["to"]], ["closed", "forced_open"]);
+    assert!(!events.to_string().contains("tenant"));
+    assert_eq!(service.get("/events").await, events);
+}
