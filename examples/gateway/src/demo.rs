@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::any;
 use tokio::net::TcpListener;
 
 use crate::proxy::Upstream;
+use crate::traffic;
 
 pub const POLICIES: &str = include_str!("../gateway.toml");
 pub const SERVICES: [&str; 4] = ["steady", "flaky", "slow", "down"];
@@ -17,13 +17,14 @@ pub const SERVICES: [&str; 4] = ["steady", "flaky", "slow", "down"];
 pub async fn start_upstreams() -> anyhow::Result<Vec<Upstream>> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;
-    let app = Router::new()
+    let app = traffic::upstreams()
         .nest_service("/steady", any(async || "hello from steady\n"))
         .nest_service("/flaky", any(flaky))
         .nest_service("/slow", any(async || tokio::time::sleep(Duration::from_secs(5)).await))
         .nest_service("/down", any(async || (StatusCode::INTERNAL_SERVER_ERROR, "down has failed\n")));
     tokio::spawn(axum::serve(listener, app).into_future());
-    SERVICES.iter().map(|name| format!("{name}=http://{address}/{name}").parse()).collect()
+    let names = SERVICES.into_iter().chain(traffic::SERVICES.map(|(name, _)| name));
+    names.map(|name| format!("{name}=http://{address}/{name}").parse()).collect()
 }
 
 async fn flaky() -> (StatusCode, &'static str) {

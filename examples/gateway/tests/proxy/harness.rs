@@ -25,13 +25,13 @@ pub struct Gateway {
 
 pub fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_gateway"));
-    command.args(["--listen", "127.0.0.1:0"]).args(arguments).kill_on_drop(true);
+    command.args(["--listen", "127.0.0.1:0"]).args(arguments).env_remove("GATEWAY_ADMIN_TOKEN").kill_on_drop(true);
     command
 }
 
 impl Gateway {
     pub async fn demo() -> Self {
-        Self::start(&[], TempDir::new().unwrap()).await
+        Self::start(&mut command(&[]), TempDir::new().unwrap()).await
     }
 
     /// The service `shop` is `upstream` under `/base`, with these options.
@@ -46,11 +46,11 @@ impl Gateway {
         let directory = TempDir::new().unwrap();
         let config = write_policy(&directory, policy);
         let upstream = format!("shop=http://{upstream}/base/");
-        Self::start(&["--config", config.to_str().unwrap(), "--upstream", &upstream], directory).await
+        Self::start(&mut command(&["--config", config.to_str().unwrap(), "--upstream", &upstream]), directory).await
     }
 
-    async fn start(arguments: &[&str], directory: TempDir) -> Self {
-        let mut process = command(arguments).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    pub async fn start(command: &mut Command, directory: TempDir) -> Self {
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(process.stdout.take().unwrap()).lines();
         let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
         let address = loop {

@@ -1,3 +1,4 @@
+mod admin;
 mod harness;
 
 use std::convert::Infallible;
