@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use resilience::{Backoff, Bulkhead, Circuit, Policy, PolicyBuilder, Registry, Retry};
 use tests::{TRANSIENT, hinted, ms, secs};
-use tokio::time::timeout;
+use tokio::time::{advance, sleep};
 
 use crate::subject::Subject;
 
@@ -84,10 +84,18 @@ fn the_mistakes_of_all_groups_are_reported_together() {
     assert_eq!(builder.build_in(Registry::new()).unwrap_err().problems().len(), 3);
 }
 
+/// Mostly in strides: left to itself, the clock would stop at each of 10,000 attempts that time out at once.
+async fn pass_ten_seconds() {
+    sleep(ms(2_500)).await;
+    for _ in 0..75 {
+        advance(ms(100)).await;
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn no_mix_of_extreme_values_panics_or_waits_beyond_the_cap() {
     let (mut random, registry) = (fastrand::Rng::with_seed(1), Registry::seeded(1));
-    let mut retries = 0;
+    let (mut retries, mut longest) = (0, 0);
     for _ in 0..400 {
         let spans =
             [Duration::from_nanos(1), secs(1), secs(9_999_999_999), Duration::from_nanos(u64::MAX), Duration::MAX];
@@ -113,14 +121,16 @@ async fn no_mix_of_extreme_values_panics_or_waits_beyond_the_cap() {
         let subject = Subject::built(builder, &registry);
 
         let failing = subject.script([Err(TRANSIENT), Err(hinted(hint)), Err(TRANSIENT), Ok(())]);
-        let _ = timeout(secs(10), async { tokio::join!(failing, subject.hang(), subject.call(Ok(()))) }).await;
+        let calls = async { tokio::join!(failing, subject.hang(), subject.call(Ok(()))) };
+        tokio::select! { biased; _ = calls => {}, () = pass_ten_seconds() => {} }
         let waits = subject.waits();
         assert!(waits.iter().all(|wait| *wait <= max_delay), "{waits:?} pass {max_delay:?}");
         assert!(subject.counts().budget.unwrap().is_finite() && subject.load() == (0, 0));
-        retries += waits.len();
+        (retries, longest) = (retries + waits.len(), longest.max(waits.len()));
         if random.bool() {
             registry.reset_all();
         }
     }
-    assert!(retries > 100, "only {retries} retries were tried");
+    // Doubling overflows an `f64` after 1,024 steps.
+    assert!(retries > longest + 100 && longest > 1_024, "only {retries} retries, at most {longest} in a round");
 }
