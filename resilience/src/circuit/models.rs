@@ -168,6 +168,28 @@ fn a_success_that_races_with_the_windows_rotation_is_counted_once_and_expires() 
 }
 
 #[test]
+fn a_failure_that_races_with_the_windows_rotation_is_counted_once_and_expires() {
+    loom::model(|| {
+        let model = Model::leased(THERE);
+        model.race(|model| model.call(Health::Failure, THERE), |model| model.after(DAY).call(Health::Success, HERE));
+        assert_eq!(model.after(DAY).summary(), (CircuitState::Closed, 4, 1));
+        assert_eq!(model.after(11 * DAY).summary(), (CircuitState::Closed, 0, 0));
+    });
+}
+
+#[test]
+fn a_reload_to_a_stricter_threshold_opens_it_by_the_success_after_one_that_races_with_it() {
+    loom::model(|| {
+        let (model, stricter) = (Model::leased(THERE), Arc::new(CircuitSettings { failure_ratio: 0.1, ..settings() }));
+        model.call(Health::Failure, HERE);
+        let reload = |model: &Model| model.breaker.configure(&stricter, &mut Deferred::default());
+        model.race(|model| model.call(Health::Success, THERE), reload);
+        model.admit().into_iter().for_each(|ticket| model.record(ticket, Health::Success, THERE));
+        assert_eq!(model.status().state, CircuitState::Open);
+    });
+}
+
+#[test]
 fn a_success_that_races_with_a_reset_stays_out_of_the_new_window() {
     loom::model(|| {
         let model = Model::leased(SHARED);
