@@ -115,6 +115,10 @@ impl Machine {
         }
     }
 
+    pub fn totals_at(&self, now: Time) -> Totals {
+        self.window.totals_at(now)
+    }
+
     pub fn totals(&self) -> Totals {
         self.window.totals()
     }
@@ -157,17 +161,25 @@ impl Machine {
 
     /// Adds the successes of the last [`lease`](Self::lease), then brings everything up to `now`.
     pub fn catch_up(&mut self, successes: u64, now: Time) {
-        if successes > 0 {
-            self.window.add(Totals { calls: successes, ..Totals::default() });
-            self.succeeded(successes);
-        }
-        if self.forced.is_some() && now >= self.force_ends() {
+        self.add_successes(successes);
+        if self.force_has_ended(now) {
             self.reset(now);
         }
         self.window.advance(now);
         // If the clock has gone back, what began later begins now.
         self.since = self.since.min(now);
         self.streak.1 = self.streak.1.min(now);
+    }
+
+    pub fn add_successes(&mut self, successes: u64) {
+        if successes > 0 {
+            self.window.add(Totals { calls: successes, ..Totals::default() });
+            self.succeeded(successes);
+        }
+    }
+
+    pub fn force_has_ended(&self, now: Time) -> bool {
+        self.forced.is_some() && now >= self.force_ends()
     }
 
     fn succeeded(&mut self, successes: u64) {

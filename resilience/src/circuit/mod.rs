@@ -252,18 +252,23 @@ impl Breaker {
         machine.state_at(clock::now)
     }
 
+    /// Moves neither the window nor the break, since the reader may be on another clock than the calls.
     pub fn status(&self, now: Time) -> Status {
-        let status = self.decide(now, None, &mut Deferred::default(), |machine| Status {
+        if self.locked.lock().machine.force_has_ended(now) {
+            self.decide(now, None, &mut Deferred::default(), |_| ());
+        }
+        let Locked { machine, enrolled, changes } = &mut *self.locked.lock();
+        machine.add_successes(self.successes.collect(*enrolled));
+        Status {
             state: machine.state(),
             age: now.since(machine.since),
             cause: machine.cause,
-            retry_after: machine.pause().and_then(|pause| time_left(&pause, now)),
+            retry_after: machine.pause().and_then(|pause| time_left(&pause, now.max(machine.since))),
             force: machine.forced.clone(),
-            window: machine.totals(),
-            changes: 0,
+            window: machine.totals_at(now),
+            changes: *changes,
             in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),
-        });
-        Status { changes: self.locked.lock().changes, ..status }
+        }
     }
 
     /// Runs a step of the machine on exact totals, then publishes the result, and enrols `stripe` if it is closed.

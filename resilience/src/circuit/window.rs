@@ -87,6 +87,14 @@ impl Window {
         }
     }
 
+    /// What the totals would be after [`advance`](Self::advance).
+    pub fn totals_at(&self, now: Time) -> Totals {
+        let &Self::Timed { buckets, start, width } = self else { return self.totals() };
+        let mut copy = Self::Timed { buckets, start, width };
+        copy.advance(now);
+        copy.totals()
+    }
+
     /// The outcomes that expire last, together with any that are added now.
     pub fn newest(&self) -> Totals {
         match self {

@@ -21,7 +21,7 @@ impl Call {
     }
 
     /// A call's first poll, which normally goes straight through.
-    #[inline]
+    #[inline(always)]
     fn poll_first(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         self.phase = Phase::Tokens;
         let now = if self.plan().has_extras { Some(self.begin()?) } else { None };

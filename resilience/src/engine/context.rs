@@ -42,9 +42,59 @@ const EMPTY: Frame = Frame {
 /// The attempt number of a frame that only sets a cutoff, outside any attempt.
 const NO_ATTEMPT: u32 = u32::MAX;
 
+/// A frame in parts, since copying a whole one just after writing a part of it stalls the processor.
+struct Top {
+    attempt: Cell<u32>,
+    metered: Cell<bool>,
+    cutoff: Cell<Time>,
+    circuit: Cell<usize>,
+    bulkhead: Cell<usize>,
+    lent_as: Cell<Option<LenderId>>,
+    tokens_used: Cell<Option<u32>>,
+}
+
+impl Top {
+    #[inline(always)]
+    fn notes(&self) -> Notes {
+        Notes { lent_as: self.lent_as.get(), tokens_used: self.tokens_used.get() }
+    }
+
+    fn get(&self) -> Frame {
+        Frame {
+            attempt: self.attempt.get(),
+            metered: self.metered.get(),
+            cutoff: self.cutoff.get(),
+            circuit: self.circuit.get(),
+            bulkhead: self.bulkhead.get(),
+            notes: self.notes(),
+        }
+    }
+
+    #[inline(always)]
+    fn set(&self, frame: Frame) {
+        self.attempt.set(frame.attempt);
+        self.metered.set(frame.metered);
+        self.cutoff.set(frame.cutoff);
+        self.circuit.set(frame.circuit);
+        self.bulkhead.set(frame.bulkhead);
+        self.lent_as.set(frame.notes.lent_as);
+        self.tokens_used.set(frame.notes.tokens_used);
+    }
+}
+
 thread_local! {
     /// The top of the stack stands apart, so that a call that is not nested touches nothing else.
-    static TOP: Cell<Frame> = const { Cell::new(EMPTY) };
+    static TOP: Top = const {
+        Top {
+            attempt: Cell::new(0),
+            metered: Cell::new(false),
+            cutoff: Cell::new(Time::NEVER),
+            circuit: Cell::new(0),
+            bulkhead: Cell::new(0),
+            lent_as: Cell::new(None),
+            tokens_used: Cell::new(None),
+        }
+    };
     static BELOW: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
 }
 
@@ -60,19 +110,18 @@ pub(super) fn enter(mut frame: Frame, notes: &mut Notes) -> Entered<'_> {
     if nested {
         frame.cutoff = frame.cutoff.min(push_down());
     }
-    TOP.set(frame);
+    TOP.with(|top| top.set(frame));
     Entered { notes, nested }
 }
 
 impl Drop for Entered<'_> {
     #[inline]
     fn drop(&mut self) {
-        let top = TOP.get();
-        *self.notes = top.notes;
+        *self.notes = TOP.with(Top::notes);
         if self.nested {
             pop_up();
         } else {
-            TOP.set(Frame { attempt: 0, ..top });
+            TOP.with(|top| top.attempt.set(0));
         }
     }
 }
@@ -88,25 +137,26 @@ pub(crate) fn within<R>(cutoff: Time, code: impl FnOnce() -> R) -> R {
 #[cold]
 fn push_down() -> Time {
     // Fails only while the thread is being torn down.
-    let _ = BELOW.try_with(|below| below.borrow_mut().push(TOP.get()));
-    TOP.get().cutoff
+    let _ = BELOW.try_with(|below| below.borrow_mut().push(TOP.with(Top::get)));
+    TOP.with(Top::get).cutoff
 }
 
 #[cold]
 fn pop_up() {
-    TOP.set(BELOW.try_with(|below| below.borrow_mut().pop()).ok().flatten().unwrap_or(EMPTY));
+    let below = BELOW.try_with(|below| below.borrow_mut().pop()).ok().flatten();
+    TOP.with(|top| top.set(below.unwrap_or(EMPTY)));
 }
 
 #[inline]
 pub(super) fn is_nested() -> bool {
-    TOP.get().attempt != 0
+    TOP.with(|top| top.attempt.get()) != 0
 }
 
 /// Visits the frames from the innermost outwards, until one gives an answer.
 fn search<R>(mut visit: impl FnMut(&mut Frame) -> Option<R>) -> Option<R> {
-    let mut top = Some(TOP.get()).filter(|top| top.attempt != 0)?;
-    let answer = visit(&mut top);
-    TOP.set(top);
+    let mut frame = is_nested().then(|| TOP.with(Top::get))?;
+    let answer = visit(&mut frame);
+    TOP.with(|top| top.set(frame));
     answer.or_else(|| BELOW.try_with(|below| below.borrow_mut().iter_mut().rev().find_map(visit)).ok()?)
 }
 
@@ -121,7 +171,7 @@ pub(super) fn lender(address: usize) -> Option<LenderId> {
 
 /// The nearest timeout or deadline of the enclosing attempts.
 pub(super) fn cutoff() -> Time {
-    if is_nested() { TOP.get().cutoff } else { Time::NEVER }
+    if is_nested() { TOP.with(Top::get).cutoff } else { Time::NEVER }
 }
 
 /// The number of the attempt that this code runs in, from 1, or `None` outside a protected body.
@@ -134,7 +184,7 @@ pub(super) fn cutoff() -> Time {
 /// }
 /// ```
 pub fn attempt() -> Option<u32> {
-    is_nested().then(|| TOP.get().attempt).filter(|attempt| *attempt != NO_ATTEMPT)
+    is_nested().then(|| TOP.with(Top::get).attempt).filter(|attempt| *attempt != NO_ATTEMPT)
 }
 
 /// The time until the nearest timeout or deadline, an enclosing call's included, or `None` if there is none.

@@ -52,11 +52,14 @@ impl Deref for Lease {
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(lane) = self.0.take() {
-            swap_spare(lane.version, Some(lane));
+        if let Some(evicted) = self.0.take().and_then(|lane| swap_spare(lane.version, Some(lane))) {
+            release(evicted);
         }
     }
 }
+
+#[inline(never)]
+fn release(_: Arc<Lane>) {}
 
 pub(crate) struct Lanes {
     /// Unique among all plans, and changed under the lock. Relaxed: the plan itself is only read under the lock.

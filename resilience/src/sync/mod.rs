@@ -66,13 +66,18 @@ impl Wakers {
     pub fn push(&mut self, waker: Waker) {
         self.earlier.extend(self.last.replace(waker));
     }
+
+    #[inline(never)]
+    fn wake(&mut self) {
+        self.earlier.drain(..).chain(self.last.take()).for_each(Waker::wake);
+    }
 }
 
 impl Drop for Wakers {
     #[inline]
     fn drop(&mut self) {
-        if let Some(last) = self.last.take() {
-            self.earlier.drain(..).chain([last]).for_each(Waker::wake);
+        if self.last.is_some() {
+            self.wake();
         }
     }
 }

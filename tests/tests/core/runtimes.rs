@@ -80,6 +80,8 @@ fn when_the_clock_goes_back_windows_still_slide_and_budgets_refill() {
     });
     paused().block_on(async {
         assert_eq!((subject.window(), subject.counts().budget), ((24, 4), Some(97.0)));
+        // Reading moves nothing, so it takes a call to see the new clock.
+        subject.calls(1, Err(tests::FATAL)).await;
         sleep(secs(60)).await;
         assert_eq!((subject.window(), subject.counts().budget), ((0, 0), Some(100.0)));
     });

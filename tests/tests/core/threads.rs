@@ -114,3 +114,22 @@ async fn a_slow_listener_takes_nothing_from_the_timeout_of_a_probe() {
     let left = policy.run(|| async { Ok::<_, tests::Fault>(resilience::remaining()) }).await.unwrap();
     assert!(left > Some(ms(500)), "{left:?}");
 }
+
+#[test]
+fn a_snapshot_from_a_runtime_with_another_clock_moves_neither_window_nor_break() {
+    let paused = || Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let (ours, behind, ahead, registry) = (paused(), paused(), paused(), Registry::new());
+    let circuit = Circuit::new().min_calls(2).open_jitter(0.0);
+    let policy = Policy::builder("watched").circuit(circuit).build_in(&registry).unwrap();
+    ours.block_on(async {
+        tokio::time::sleep(secs(100)).await;
+        calls(&policy, 1, Err(TRANSIENT)).await;
+    });
+    ahead.block_on(async {
+        tokio::time::sleep(secs(1_000)).await;
+        registry.snapshot()
+    });
+    ours.block_on(calls(&policy, 1, Err(TRANSIENT)));
+    behind.block_on(async { registry.snapshot() });
+    assert_eq!(tests::rejection(ours.block_on(call(&policy, Ok(())))).retry_after(), Some(secs(30)));
+}
