@@ -2,20 +2,20 @@
 //!
 //! Keys are evicted by the clock algorithm: a hand sweeps the ring, spares a key that was used since its last visit,
 //! and takes the first that is neither in use nor holding anything worth remembering.
+//!
+//! The ring owns the keys' states, and calls find them without a lock through a table of weak references. So a state that
+//! can be unwrapped is in no call's hands, and can come into none.
 
-use std::borrow::Borrow;
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
-use std::io::Write;
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
-use dashmap::DashSet;
 use once_cell::sync::{Lazy, OnceCell};
 
 use crate::clock::{self, Time};
 use crate::hub::Hub;
+use crate::key::HashedKey;
 use crate::options::Options;
 use crate::sync::{Deferred, Mutex};
 
@@ -59,28 +59,8 @@ impl<S> Deref for Member<S> {
     }
 }
 
-/// A member as the table holds it: a single pointer, found by the key behind it, since most of a table's slots are empty.
-struct ByKey<S>(Arc<Member<S>>);
-
-impl<S> Borrow<str> for ByKey<S> {
-    fn borrow(&self) -> &str {
-        &self.0.key
-    }
-}
-
-impl<S> Hash for ByKey<S> {
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self.0.key.hash(hasher);
-    }
-}
-
-impl<S> PartialEq for ByKey<S> {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.key == other.0.key
-    }
-}
-
-impl<S> Eq for ByKey<S> {}
+/// By the key's hash. Of two keys with one hash, the second has to use the overflow.
+type Table<S> = papaya::HashMap<u64, Weak<Member<S>>, foldhash::fast::RandomState>;
 
 pub(crate) struct Family<S: State> {
     pub name: Arc<str>,
@@ -91,7 +71,7 @@ pub(crate) struct Family<S: State> {
     shared: AtomicBool,
     /// Whether a key would have split it while it was shared.
     refused_a_key: AtomicBool,
-    members: OnceCell<DashSet<ByKey<S>, foldhash::fast::RandomState>>,
+    members: OnceCell<Box<Table<S>>>,
     /// Held to add or evict a key, and to change all of them, so that a new key misses no change.
     ring: Mutex<Ring<S>>,
 }
@@ -105,8 +85,6 @@ struct Ring<S: State> {
     overflow: Option<Arc<Member<S>>>,
 }
 
-/// Longer keys are hashed.
-const LONGEST_KEY: usize = 64;
 const STEPS_PER_KEY: usize = 16;
 
 impl<S: State> Family<S> {
@@ -147,7 +125,16 @@ impl<S: State> Family<S> {
 
     /// The state of a key that has one.
     pub fn find(&self, key: &str) -> Option<Arc<Member<S>>> {
-        let member = self.members.get()?.get(shorten(key, &mut [0; _]))?.0.clone();
+        let mut buffer = None;
+        let key = HashedKey::new(key, &mut buffer);
+        // Under the lock, or a key might be missed while the hand examines it.
+        let _ring = self.ring.lock();
+        self.look_up(key)
+    }
+
+    #[inline]
+    fn look_up(&self, key: HashedKey<'_>) -> Option<Arc<Member<S>>> {
+        let member = self.members.get()?.pin().get(&key.hash)?.upgrade().filter(|member| *member.key == *key.text)?;
         if !member.recently_used.load(Ordering::Relaxed) {
             member.recently_used.store(true, Ordering::Relaxed);
         }
@@ -155,13 +142,14 @@ impl<S: State> Family<S> {
     }
 
     /// The state for a call with this key, or `None` if it is the whole.
-    pub fn member(&self, key: &str, named: bool, max_keys: u32) -> Option<Arc<Member<S>>> {
+    #[inline]
+    pub fn member(&self, key: HashedKey<'_>, named: bool, max_keys: u32) -> Option<Arc<Member<S>>> {
         let split = self.split[usize::from(named)].load(Ordering::SeqCst);
         if split && self.shared.load(Ordering::SeqCst) {
             self.refuse_key();
             return None;
         }
-        split.then(|| self.find(key).unwrap_or_else(|| self.add(key, max_keys as usize)))
+        split.then(|| self.look_up(key).unwrap_or_else(|| self.add(key, max_keys as usize)))
     }
 
     /// A key that is given at run time cannot fail a build. Its call uses the whole, which keeps to the fleet's quota.
@@ -177,13 +165,13 @@ impl<S: State> Family<S> {
     }
 
     #[cold]
-    fn add(&self, key: &str, max_keys: usize) -> Arc<Member<S>> {
-        let members = self.members.get_or_init(DashSet::default);
+    fn add(&self, key: HashedKey<'_>, max_keys: usize) -> Arc<Member<S>> {
+        let members = self.members.get_or_init(Box::default).pin();
         let fresh = |key: &str| {
             Arc::new(Member { key: key.into(), state: self.whole.for_key(), recently_used: AtomicBool::new(false) })
         };
         let mut ring = self.ring.lock();
-        if let Some(member) = self.find(key) {
+        if let Some(member) = self.look_up(key) {
             return member;
         }
 
@@ -197,43 +185,37 @@ impl<S: State> Family<S> {
             let Some(candidate) = ring.keys.pop_front() else { break };
             // With its last steps the hand spares nothing for being recent: overflow is for when no key can go.
             let spares = ring.steps >= (ring.keys.len() + 1).min(STEPS_PER_KEY / 2);
-            let can_go = |ByKey(member): &ByKey<S>| {
-                !(member.recently_used.swap(false, Ordering::Relaxed) && spares)
-                    // The table's and the ring's. Under the table's lock, no call can add one.
-                    && Arc::strong_count(member) == 2
-                    && member.is_idle(*now)
-            };
-            match members.remove_if(&*candidate.key, can_go) {
-                Some(_) => evicted += 1,
-                None => ring.keys.push_back(candidate),
+            let spared = candidate.recently_used.swap(false, Ordering::Relaxed) && spares;
+            if spared || Arc::strong_count(&candidate) > 1 || !candidate.is_idle(*now) {
+                ring.keys.push_back(candidate);
+                continue;
+            }
+            // A call may have come since, and may even have gone.
+            match Arc::try_unwrap(candidate) {
+                Ok(member) if member.is_idle(*now) => {
+                    members.remove(&HashedKey::hash(&member.key));
+                    evicted += 1;
+                }
+                Ok(member) => ring.keys.push_back(self.enter(Arc::new(member))),
+                Err(busy) => ring.keys.push_back(busy),
             }
         }
-        if ring.keys.len() >= max_keys && evicted == 0 {
+        if (ring.keys.len() >= max_keys && evicted == 0) || members.contains_key(&key.hash) {
             return ring.overflow.get_or_insert_with(|| fresh("")).clone();
         }
 
-        let member = fresh(shorten(key, &mut [0; _]));
+        let member = self.enter(fresh(key.text));
         ring.keys.push_back(member.clone());
-        members.insert(ByKey(member.clone()));
+        member
+    }
+
+    /// Under the ring's lock: lets calls find the member.
+    fn enter(&self, member: Arc<Member<S>>) -> Arc<Member<S>> {
+        self.members.get_or_init(Box::default).pin().insert(HashedKey::hash(&member.key), Arc::downgrade(&member));
         member
     }
 }
 
 fn split(per_key: Option<bool>) -> [bool; 2] {
     [per_key.unwrap_or(true), per_key.unwrap_or(false)]
-}
-
-/// The key itself, or its start and a 128-bit secret-keyed hash, which together are longer than any key kept whole.
-#[inline]
-fn shorten<'a>(key: &'a str, buffer: &'a mut [u8; LONGEST_KEY + 8]) -> &'a str {
-    static SECRET: Lazy<RandomState> = Lazy::new(RandomState::new);
-    if key.len() <= LONGEST_KEY {
-        return key;
-    }
-    let start = &key[..key.floor_char_boundary(LONGEST_KEY - 28)];
-    let [high, low] = [0, 1].map(|half| SECRET.hash_one((half, key)));
-    let mut free = &mut buffer[..];
-    let _ = write!(free, "{start}#{high:016x}{low:016x}");
-    let unused = free.len();
-    str::from_utf8(&buffer[..buffer.len() - unused]).unwrap_or(start)
 }

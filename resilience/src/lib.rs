@@ -39,6 +39,7 @@
 
 mod clock;
 mod error;
+mod key;
 mod options;
 mod random;
 mod rejection;

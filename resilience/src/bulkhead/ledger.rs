@@ -72,7 +72,8 @@ pub(super) struct Ledger {
     pub taken: u64,
     /// Not empty only while no slot is free.
     pub queue: Queue<(), Slot>,
-    nested: Nested,
+    /// Made when needed, since each key has a ledger.
+    nested: Option<Box<Nested>>,
     /// The slots that are lent out. A lender that ends before its borrower leaves its slot here.
     loans: BTreeMap<LenderId, Option<Slot>>,
     adaptive: Option<Box<Adaptive>>,
@@ -81,7 +82,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::new(), nested: Nested::default(), loans: BTreeMap::new(), adaptive }
+        Self { settings, taken: 0, queue: Queue::new(), nested: None, loans: BTreeMap::new(), adaptive }
     }
 
     pub fn limit(&self) -> u32 {
@@ -129,19 +130,19 @@ impl Ledger {
         let waker = waker.take_if(|_| self.queue.len() < room as usize && !max_wait.is_zero())?;
         let id = self.queue.join((), waker);
         if let Some(lender) = lender {
-            self.nested.insert(id, lender);
+            self.nested.get_or_insert_default().insert(id, lender);
         }
         Some((id, max_wait))
     }
 
     /// As [`Queue::leave`].
     pub fn leave(&mut self, id: WaiterId, spent: &mut Option<Waker>) -> Option<Slot> {
-        self.nested.remove(id);
+        self.nested.iter_mut().for_each(|nested| nested.remove(id));
         self.queue.leave(id, spent)
     }
 
     fn grant(&mut self, id: WaiterId, slot: Slot, wakers: &mut Wakers) {
-        self.nested.remove(id);
+        self.nested.iter_mut().for_each(|nested| nested.remove(id));
         self.queue.serve(id, slot, wakers);
     }
 
@@ -165,7 +166,7 @@ impl Ledger {
                 slot = orphan;
                 continue;
             }
-            if let Some(sibling) = self.nested.oldest(lender) {
+            if let Some(sibling) = self.nested.as_ref().and_then(|nested| nested.oldest(lender)) {
                 self.loans.insert(lender, None);
                 self.grant(sibling, slot, wakers);
             }

@@ -15,6 +15,7 @@ use crate::bulkhead::{Slot, Slots};
 use crate::circuit::{Breaker, Ticket};
 use crate::clock::Time;
 use crate::family::{Member, State};
+use crate::key::HashedKey;
 use crate::rate_limit::Limiter;
 use crate::rejection::RejectionKind;
 use crate::sync::WaiterId;
@@ -156,11 +157,13 @@ impl Call {
 
     /// Uses the states of this key. Like the other setters, it is for a call that has not been polled.
     pub fn set_key(&mut self, key: &str) {
-        fn member<S: State>(binding: &Option<Binding<S>>, key: &str, max_keys: u32) -> Option<Arc<Member<S>>> {
+        fn member<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Option<Arc<Member<S>>> {
             binding.as_ref().and_then(|binding| binding.family.member(key, binding.named, max_keys))
         }
         let (states, max_keys) = (&self.lease.states, self.lease.policy.max_keys);
         if self.phase == Phase::New {
+            let mut buffer = None;
+            let key = HashedKey::new(key, &mut buffer);
             self.members = Members {
                 circuit: member(&states.circuit, key, max_keys),
                 rate_limit: member(&states.rate_limit, key, max_keys),

@@ -160,6 +160,7 @@ fn search<R>(mut visit: impl FnMut(&mut Frame) -> Option<R>) -> Option<R> {
     answer.or_else(|| BELOW.try_with(|below| below.borrow_mut().iter_mut().rev().find_map(visit)).ok()?)
 }
 
+#[inline]
 pub(super) fn holds_circuit(address: usize) -> bool {
     search(|frame| (frame.circuit == address).then_some(())).is_some()
 }

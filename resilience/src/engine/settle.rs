@@ -186,6 +186,7 @@ impl Call {
     }
 
     /// Pauses the rate limit for as long as the server asks.
+    #[inline]
     pub(super) fn heed_hint(&self, verdict: Verdict) {
         if let (Some(hint), Some(limit)) = (verdict.hint, self.rate_limit()) {
             limit.pause(hint.min(self.plan().retry.as_ref().map_or(DEFAULT_MAX_DELAY, |retry| retry.max_delay)));
@@ -339,6 +340,7 @@ impl Call {
         circuit.record(ticket, Sample { health, slow }, Stripe::current(), clock::now);
     }
 
+    #[inline(always)]
     pub(super) fn free_after(&mut self, judgement: Judgement) {
         let overloaded = judgement.verdict.health() == Health::Failure || judgement.verdict.hint.is_some();
         self.free(Some(overloaded).filter(|_| judgement.verdict != Verdict::refused()));
@@ -370,7 +372,7 @@ impl Call {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
         let account = &self.plan().account;
         account.hub.events.emit_with(|| event(account.name.clone()));

@@ -200,3 +200,30 @@ fn memory_is_bounded_by_max_keys_and_a_known_key_allocates_nothing() {
     known();
     assert_eq!(allocation_counter::measure(known).count_total, 0);
 }
+
+#[test]
+fn a_keys_limit_holds_while_other_threads_race_to_evict_it() {
+    use futures_util::FutureExt;
+    use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+    // Each key has one slot and so has the overflow, so a third call of one key would mean that it had two states.
+    let (_, policy) = policy(2, "bulkhead = { concurrency = 1, queue = 0 }");
+    let running = [0; 3].map(AtomicU32::new);
+    std::thread::scope(|scope| {
+        for seed in 0..6 {
+            let (policy, running) = (&policy, &running);
+            scope.spawn(move || {
+                let mut random = fastrand::Rng::with_seed(seed);
+                for key in (0..20_000).map(|_| random.usize(..running.len())) {
+                    let body = async {
+                        assert!(running[key].fetch_add(1, SeqCst) < 2);
+                        std::thread::yield_now();
+                        running[key].fetch_sub(1, SeqCst);
+                        Outcome::Ok(())
+                    };
+                    let _ = policy.run_once(body).key(key.to_string()).now_or_never().unwrap();
+                }
+            });
+        }
+    });
+}

@@ -1,0 +1,43 @@
+//! A call's key, as the tables of all its states look it up.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io::Write;
+
+use once_cell::sync::Lazy;
+
+/// Longer keys are shortened.
+const LONGEST: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) struct HashedKey<'a> {
+    pub text: &'a str,
+    pub hash: u64,
+}
+
+/// Holds a shortened key.
+pub(crate) type Buffer = Option<[u8; LONGEST + 8]>;
+
+impl<'a> HashedKey<'a> {
+    #[inline]
+    pub fn new(key: &'a str, buffer: &'a mut Buffer) -> Self {
+        let text = if key.len() <= LONGEST { key } else { shorten(key, buffer.insert([0; _])) };
+        Self { text, hash: Self::hash(text) }
+    }
+
+    #[inline]
+    pub fn hash(text: &str) -> u64 {
+        static SEED: Lazy<foldhash::quality::RandomState> = Lazy::new(Default::default);
+        SEED.hash_one(text)
+    }
+}
+
+/// The key's start and a 128-bit secret-keyed hash, which together are longer than any key that is kept whole.
+fn shorten<'a>(key: &'a str, buffer: &'a mut [u8]) -> &'a str {
+    static SECRET: Lazy<RandomState> = Lazy::new(RandomState::new);
+    let start = &key[..key.floor_char_boundary(LONGEST - 28)];
+    let [high, low] = [0, 1].map(|half| SECRET.hash_one((half, key)));
+    let mut free = &mut buffer[..];
+    let _ = write!(free, "{start}#{high:016x}{low:016x}");
+    let unused = free.len();
+    str::from_utf8(&buffer[..buffer.len() - unused]).unwrap_or(start)
+}
