@@ -189,6 +189,6 @@ pub fn record_logs(level: Level) -> (Recorder<String>, DefaultGuard) {
     SECOND.get_or_init(|| tracing_subscriber::fmt().with_max_level(LevelFilter::OFF).into());
     let lines = Recorder::default();
     let writer = lines.clone();
-    let subscriber = tracing_subscriber::fmt().with_max_level(level).without_time().with_writer(move || writer.clone());
-    (lines, tracing::subscriber::set_default(subscriber.finish()))
+    let subscriber = tracing_subscriber::fmt().with_max_level(level).without_time().with_ansi(false);
+    (lines, tracing::subscriber::set_default(subscriber.with_writer(move || writer.clone()).finish()))
 }
