@@ -9,12 +9,11 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use thread_local::ThreadLocal;
 
 use super::plan::{Account, Plan};
-use crate::sync::Mutex;
+use crate::sync::{AtomicU64, Mutex, Ordering};
 
 /// Aligned so that its reference count has cache lines to itself.
 #[repr(align(128))]
@@ -69,7 +68,7 @@ pub(crate) struct Lanes {
 }
 
 fn next_version() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(0);
+    static NEXT: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
     NEXT.fetch_add(1, Ordering::SeqCst)
 }
 

@@ -17,6 +17,8 @@ mod hedge;
 mod held;
 mod lanes;
 mod latency;
+#[cfg(test)]
+mod models;
 mod plan;
 mod settle;
 mod tally;
