@@ -1,6 +1,5 @@
 //! The way in: backoff, circuit, rate limit, bulkhead.
 
-use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use super::call::{Call, Phase, Refusal, Repeat, address};
@@ -16,13 +15,13 @@ use crate::timer::Timer;
 impl Call {
     /// Ready once the body may run. Whatever a refused attempt has taken is released when it is settled.
     #[inline(always)]
-    pub(super) fn poll_admission(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    pub(super) fn poll_admission(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         if self.phase == Phase::New { self.poll_first(timer, cx) } else { self.poll_waiting(timer, cx) }
     }
 
     /// A call's first poll, which normally goes straight through.
     #[inline(always)]
-    fn poll_first(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_first(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         self.phase = Phase::Tokens;
         let now = if self.plan().has_extras { Some(self.begin()?) } else { None };
         self.take_permits(Some(cx.waker()))?;
@@ -45,12 +44,12 @@ impl Call {
     }
 
     #[inline(never)]
-    fn poll_waiting(&mut self, mut timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_waiting(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         while self.phase < Phase::Delayed {
             match self.phase {
-                Phase::Tokens => ready!(self.poll_tokens(timer.as_mut(), cx))?,
-                Phase::Slot => ready!(self.poll_slot(timer.as_mut(), cx))?,
-                _ => ready!(self.poll_backoff(timer.as_mut(), cx)),
+                Phase::Tokens => ready!(self.poll_tokens(timer, cx))?,
+                Phase::Slot => ready!(self.poll_slot(timer, cx))?,
+                _ => ready!(self.poll_backoff(timer, cx)),
             }
             // Time has passed: the deadline may have too, and the circuit may have opened.
             let now = clock::now();
@@ -142,7 +141,7 @@ impl Call {
         Ok(())
     }
 
-    fn poll_backoff(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll_backoff(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<()> {
         let first_poll = std::mem::replace(&mut self.phase, Phase::Backoff) == Phase::Failed;
         if clock::now() < self.wake_at {
             ready!(timer.poll_until(self.wake_at, cx));
@@ -155,14 +154,14 @@ impl Call {
         Poll::Ready(())
     }
 
-    fn poll_tokens(&mut self, mut timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_tokens(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         let (Some(limit), Some(id)) = (self.rate_limit(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
         let taken = loop {
             match limit.collect(id, cx.waker()) {
                 Progress::Taken => break Ok(()),
                 Progress::Refused => break Err(RateLimited.into()),
                 Progress::Waiting(due) => {
-                    ready!(timer.as_mut().poll_until(due.min(self.cutoff), cx));
+                    ready!(timer.poll_until(due.min(self.cutoff), cx));
                     if due >= self.cutoff {
                         let left = limit.leave(id, self.cost);
                         break left.map_err(|retry_after| self.gave_up(Refusal { kind: RateLimited, retry_after }));
@@ -174,7 +173,7 @@ impl Call {
         Poll::Ready(taken)
     }
 
-    fn poll_slot(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_slot(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         let (Some(bulkhead), Some(id)) = (self.bulkhead(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
         let mut slot = bulkhead.collect(id, cx.waker());
         if slot.is_none() {
@@ -225,7 +224,7 @@ impl Call {
     }
 
     #[cold]
-    fn poll_faults(&mut self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_faults(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
         if clock::now() < self.wake_at {
             return self.poll_cutoff(timer, cx).map(Err);
         }

@@ -17,7 +17,6 @@ pin_project! {
     pub(super) struct Runner<Fut> {
         #[pin]
         pub body: Option<Fut>,
-        #[pin]
         pub timer: Timer,
         pub call: Call,
     }

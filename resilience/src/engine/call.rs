@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use pin_project_lite::pin_project;
-
 use super::context::{self, Frame, Notes};
 use super::lanes::{Lanes, Lease};
 use super::plan::{Binding, Plan};
@@ -192,7 +190,7 @@ impl Call {
     }
 
     /// While set, a timeout is neither counted nor retried. Unlike the other setters, it is for any time.
-    #[allow(dead_code, reason = "only the HTTP adapters wait for their callers")]
+    #[cfg(feature = "http")]
     pub(crate) fn set_excused(&mut self, excused: bool) {
         self.excused = excused;
     }
@@ -236,12 +234,12 @@ impl Call {
     #[inline(always)]
     pub(super) fn poll_attempt<T>(
         &mut self,
-        mut timer: Pin<&mut Timer>,
+        timer: &mut Timer,
         cx: &mut Context<'_>,
         body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Refusal>> {
         if self.phase != Phase::Running {
-            ready!(self.poll_admission(timer.as_mut(), cx))?;
+            ready!(self.poll_admission(timer, cx))?;
         }
         match self.poll_body(cx, body) {
             Poll::Ready(output) => Poll::Ready(Ok(output)),
@@ -268,7 +266,7 @@ impl Call {
 
     /// Ready once the running attempt's time is up. It also wakes the task at `wake_at`.
     #[inline]
-    pub(super) fn poll_cutoff(&self, timer: Pin<&mut Timer>, cx: &mut Context<'_>) -> Poll<Refusal> {
+    pub(super) fn poll_cutoff(&self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Refusal> {
         ready!(timer.poll_until(self.cutoff.min(self.wake_at), cx));
         if self.wake_at < self.cutoff {
             return Poll::Pending;
@@ -299,14 +297,11 @@ impl Drop for Call {
     }
 }
 
-pin_project! {
-    /// The future of [`Call::attempt`].
-    pub struct Attempt<'a, F> {
-        call: &'a mut Call,
-        body: Pin<&'a mut F>,
-        #[pin]
-        timer: Timer,
-    }
+/// The future of [`Call::attempt`].
+pub struct Attempt<'a, F> {
+    call: &'a mut Call,
+    body: Pin<&'a mut F>,
+    timer: Timer,
 }
 
 impl<F: Future> Future for Attempt<'_, F> {
@@ -314,7 +309,7 @@ impl<F: Future> Future for Attempt<'_, F> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
-        this.call.poll_attempt(this.timer, cx, |cx| this.body.as_mut().poll(cx))
+        let Self { call, body, timer } = self.get_mut();
+        call.poll_attempt(timer, cx, |cx| body.as_mut().poll(cx))
     }
 }

@@ -1,9 +1,6 @@
 //! A call whose result arrives in parts, such as a stream. It keeps its permits, and its verdict, until the last.
 
-use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-
-use pin_project_lite::pin_project;
 
 use super::call::{Call, Phase};
 use super::settle::Judgement;
@@ -64,14 +61,11 @@ impl Drop for SucceedsOnDrop {
     }
 }
 
-pin_project! {
-    /// Declare it after what it guards, so that the permits are freed last.
-    pub(crate) struct Held {
-        call: SucceedsOnDrop,
-        waiting: bool,
-        #[pin]
-        timer: Timer,
-    }
+/// Declare it after what it guards, so that the permits are freed last.
+pub(crate) struct Held {
+    call: SucceedsOnDrop,
+    waiting: bool,
+    timer: Timer,
 }
 
 impl Held {
@@ -88,40 +82,39 @@ impl Held {
     /// Polls for the next part, within the deadline and the `idle` timeout. Time that the reader takes is not idleness.
     /// After an `Err`, drop what was polled and call [`cut`](Self::cut).
     pub fn poll<T>(
-        self: Pin<&mut Self>,
+        &mut self,
         cx: &mut Context<'_>,
         next: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Cut>> {
-        let this = self.project();
-        let call = &mut this.call.0;
+        let call = &mut self.call.0;
         // A source that is always ready would never meet the timer.
         if call.deadline != Time::NEVER && clock::now() >= call.deadline {
             return Poll::Ready(Err(Cut(crate::RejectionKind::DeadlineExceeded.into())));
         }
         if let Poll::Ready(part) = call.poll_body(cx, next) {
-            (*this.waiting, call.cutoff) = (false, call.deadline);
+            (self.waiting, call.cutoff) = (false, call.deadline);
             return Poll::Ready(Ok(part));
         }
-        if !std::mem::replace(this.waiting, true) {
+        if !std::mem::replace(&mut self.waiting, true) {
             call.cutoff = call.deadline.min(clock::now().after(call.plan().stream.idle));
         }
-        Poll::Ready(Err(Cut(ready!(call.poll_cutoff(this.timer, cx)))))
+        Poll::Ready(Err(Cut(ready!(call.poll_cutoff(&mut self.timer, cx)))))
     }
 
     /// As [`Call::set_excused`].
-    #[allow(dead_code, reason = "only the HTTP adapters wait for their callers")]
-    pub fn set_excused(self: Pin<&mut Self>, excused: bool) {
-        self.project().call.0.set_excused(excused);
+    #[cfg(feature = "http")]
+    pub fn set_excused(&mut self, excused: bool) {
+        self.call.0.set_excused(excused);
     }
 
     /// Ends the call with the verdict on its last part.
-    pub fn finish(self: Pin<&mut Self>, verdict: Verdict) {
-        self.project().call.0.conclude(Judgement { verdict, refusal: None, is_error: false });
+    pub fn finish(&mut self, verdict: Verdict) {
+        self.call.0.conclude(Judgement { verdict, refusal: None, is_error: false });
     }
 
     /// Ends the call because its time ran out.
-    pub fn cut(self: Pin<&mut Self>, Cut(refusal): Cut) -> Rejection {
-        let call = &mut self.project().call.0;
+    pub fn cut(&mut self, Cut(refusal): Cut) -> Rejection {
+        let call = &mut self.call.0;
         call.conclude(call.judge_refusal(refusal));
         call.rejection(refusal)
     }

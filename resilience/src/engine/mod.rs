@@ -5,8 +5,9 @@
 //! ```
 //!
 //! A [`Call`] starts from its policy's [`Plan`]. Whoever drives it loops over two steps: poll an attempt, which is
-//! admitted (`admit.rs`) and then runs (`call.rs`), and settle its outcome (`settle.rs`), which ends the call or sets up
-//! a retry. The attribute expands to that loop; everything else uses the one in `attempts.rs`.
+//! admitted (`admit.rs`) and then runs (`call.rs`), and settle its outcome (`settle.rs`), which frees its permits
+//! (`release.rs`) and ends the call or sets up a retry. The attribute expands to that loop; everything else uses the one
+//! in `attempts.rs`.
 
 mod admit;
 mod attempts;
@@ -20,6 +21,7 @@ mod latency;
 #[cfg(test)]
 mod models;
 mod plan;
+mod release;
 mod settle;
 mod tally;
 

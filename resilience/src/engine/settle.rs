@@ -1,14 +1,13 @@
-//! The way out: record the outcome, decide on a retry, free the permits.
+//! The way out: record the outcome, and decide on a retry.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::call::{Call, Phase, Refusal, Repeat};
-use super::context::{self, Notes};
+use super::context;
 use super::plan::Binding;
 use super::tally::{Counter, StopReason};
-use crate::bulkhead::Measurement;
-use crate::circuit::{Sample, Ticket};
+use crate::circuit::Ticket;
 use crate::classify::{Health, Verdict};
 use crate::clock::{self, Time};
 use crate::event::Event;
@@ -16,7 +15,6 @@ use crate::family::State;
 use crate::options::{DEFAULT_MAX_DELAY, RetrySettings};
 use crate::rejection::{Rejection, RejectionKind};
 use crate::retry;
-use crate::sync::Stripe;
 
 /// The body's result, or why there is none.
 pub(super) type Outcome<T, E> = Result<Result<T, E>, Refusal>;
@@ -291,84 +289,10 @@ impl Call {
         }
     }
 
-    /// Frees what an attempt holds that will have no outcome, but for its ticket.
-    pub(super) fn abandon_attempt(&mut self) {
-        if self.has_started() {
-            self.count(Counter::Attempt);
-        }
-        if let Some(id) = self.permits.waiter.take() {
-            match (self.phase, self.rate_limit(), self.bulkhead()) {
-                (Phase::Tokens, Some(limit), _) => self.permits.has_tokens = limit.leave(id, self.cost).is_ok(),
-                (_, _, bulkhead) => self.permits.slot = bulkhead.and_then(|bulkhead| bulkhead.leave(id)),
-            }
-        }
-        self.free(None);
-        self.phase = Phase::Idle;
-    }
-
     pub(super) fn mark_eventful(&mut self) {
         // Only the budget reads this count.
         if !std::mem::replace(&mut self.eventful, true) && self.plan().allowance.is_some() {
             self.count(Counter::Eventful);
-        }
-    }
-
-    #[inline]
-    pub(super) fn has_started(&self) -> bool {
-        (Phase::Delayed..=Phase::Polling).contains(&self.phase)
-    }
-
-    /// When the running attempt started and when it had its answer, if it is being timed.
-    fn span(&self) -> Option<(Time, Time)> {
-        (self.has_started() && self.started != Time::NEVER).then(|| (self.started, self.responded.min(clock::now())))
-    }
-
-    #[inline(always)]
-    pub(super) fn hand_in_ticket(&mut self, health: Health) {
-        let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), self.circuit()) else { return };
-        let plain_success = health == Health::Success && !ticket.is_timed();
-        if !(plain_success && circuit.count_success(ticket, Stripe::current(), clock::soon())) {
-            self.report(ticket, health, health != Health::Unknown);
-        }
-    }
-
-    #[inline(never)]
-    fn report(&self, ticket: Ticket, health: Health, may_be_slow: bool) {
-        let Some(circuit) = self.circuit() else { return };
-        let timed = may_be_slow && ticket.is_timed();
-        let slow = timed && self.span().is_some_and(|(started, ended)| circuit.is_slow(ended.since(started)));
-        circuit.record(ticket, Sample { health, slow }, Stripe::current(), clock::now);
-    }
-
-    #[inline(always)]
-    pub(super) fn free_after(&mut self, judgement: Judgement) {
-        let overloaded = judgement.verdict.health() == Health::Failure || judgement.verdict.hint.is_some();
-        self.free(Some(overloaded).filter(|_| judgement.verdict != Verdict::refused()));
-    }
-
-    /// Frees the slot and settles the tokens. `overloaded` is what the attempt showed, if it showed anything.
-    #[inline(always)]
-    fn free(&mut self, overloaded: Option<bool>) {
-        if std::mem::take(&mut self.permits.has_tokens) {
-            self.settle_tokens();
-        }
-        if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), self.bulkhead()) {
-            let measurement = if slot.measured { self.measure(overloaded) } else { None };
-            bulkhead.release(slot, self.permits.notes.lent_as, Stripe::current(), measurement);
-        }
-        self.permits.notes = Notes::default();
-    }
-
-    fn measure(&self, overloaded: Option<bool>) -> Option<Measurement> {
-        let (started, ended) = self.span()?;
-        Some(Measurement { started, ended, overloaded: overloaded? })
-    }
-
-    #[inline]
-    fn settle_tokens(&self) {
-        let used = if self.has_started() { self.permits.notes.tokens_used } else { Some(0) };
-        if let (Some(used), Some(limit)) = (used, self.rate_limit()) {
-            limit.settle(self.cost, used);
         }
     }
 

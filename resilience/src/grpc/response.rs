@@ -20,7 +20,6 @@ pin_project! {
         #[pin]
         body: Option<B>,
         // `None` once the call has its verdict.
-        #[pin]
         held: Option<Held>,
         upload: Upload,
     }
@@ -40,9 +39,9 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         let mut this = self.project();
         let Some(body) = this.body.as_mut().as_pin_mut() else { return Poll::Ready(None) };
         let next = |cx: &mut Context<'_>| body.poll_frame(cx).map_err(|error| Status::from_error(error.into()));
-        let Some(mut held) = this.held.as_mut().as_pin_mut() else { return next(cx) };
+        let Some(held) = this.held else { return next(cx) };
 
-        let polled = ready!(held.as_mut().poll(cx, next));
+        let polled = ready!(held.poll(cx, next));
         let is_late = polled.is_err() && this.upload.is_late();
         let frame = match polled {
             Ok(frame) => {
@@ -52,11 +51,11 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
             }
             Err(cut) => {
                 this.body.set(None);
-                held.as_mut().set_excused(is_late);
+                held.set_excused(is_late);
                 Some(Err(held.cut(cut).into()))
             }
         };
-        this.held.set(None);
+        *this.held = None;
         Poll::Ready(frame)
     }
 

@@ -69,7 +69,6 @@ pin_project! {
     pub struct DeadlineFuture<F> {
         #[pin]
         handler: F,
-        #[pin]
         timer: Timer,
         deadline: Time,
     }

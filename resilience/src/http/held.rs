@@ -15,7 +15,6 @@ pin_project! {
         // `None` once it has ended.
         #[pin]
         body: Option<B>,
-        #[pin]
         held: Held,
         upload: Upload,
     }
@@ -34,7 +33,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for HeldBody<B> {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, BoxError>>> {
         let mut this = self.project();
         let Some(mut body) = this.body.as_mut().as_pin_mut() else { return Poll::Ready(None) };
-        let last = match ready!(this.held.as_mut().poll(cx, |cx| body.as_mut().poll_frame(cx))) {
+        let last = match ready!(this.held.poll(cx, |cx| body.as_mut().poll_frame(cx))) {
             Ok(Some(Ok(frame))) if !body.is_end_stream() => return Poll::Ready(Some(Ok(frame))),
             last => last,
         };
@@ -49,7 +48,7 @@ impl<B: Body<Error: Into<BoxError>>> Body for HeldBody<B> {
                 frame.and_then(Result::ok).map(Ok)
             }
             Err(cut) => {
-                this.held.as_mut().set_excused(this.upload.is_late());
+                this.held.set_excused(this.upload.is_late());
                 Some(Err(this.held.cut(cut).into()))
             }
         })

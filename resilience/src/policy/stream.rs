@@ -30,7 +30,7 @@ pin_project! {
     #[project = StageView]
     enum Stage<Fut, S> {
         Opening { #[pin] attempts: Attempts<FirstItem<Fut, S>> },
-        Flowing { stream: Option<Pin<Box<S>>>, #[pin] held: Held },
+        Flowing { stream: Option<Pin<Box<S>>>, held: Held },
         Ended,
     }
 }
@@ -125,10 +125,10 @@ where
                     (_, result) => (result.err().map(Err), Stage::Ended),
                 }
             }
-            StageView::Flowing { stream, mut held } => {
+            StageView::Flowing { stream, held } => {
                 let next =
                     |cx: &mut Context<'_>| stream.as_mut().map_or(Poll::Ready(None), |s| s.as_mut().poll_next(cx));
-                let last = match ready!(held.as_mut().poll(cx, next)) {
+                let last = match ready!(held.poll(cx, next)) {
                     Ok(Some(Ok(item))) => return Poll::Ready(Some(Ok(item))),
                     last => last,
                 };

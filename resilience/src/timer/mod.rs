@@ -2,7 +2,6 @@
 
 mod alarms;
 
-use std::pin::Pin;
 use std::sync::Once;
 use std::task::{Context, Poll};
 
@@ -16,7 +15,7 @@ pub(crate) struct Timer(Option<Alarm>);
 impl Timer {
     /// Ready at `time` and never before. It replaces any earlier request.
     #[inline]
-    pub fn poll_until(mut self: Pin<&mut Self>, time: Time, cx: &mut Context<'_>) -> Poll<()> {
+    pub fn poll_until(&mut self, time: Time, cx: &mut Context<'_>) -> Poll<()> {
         if time == Time::NEVER { Poll::Pending } else { self.poll_alarm(time, cx) }
     }
 
