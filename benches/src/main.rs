@@ -1,13 +1,15 @@
 //! What a call through `resilience` costs in time and memory, beside its peers.
 //!
 //! ```text
-//! cargo run --release --manifest-path benches/Cargo.toml [-- FILTER]
+//! cargo run --release --manifest-path benches/Cargo.toml [-- FILTER [CHART]]
 //! ```
 //!
-//! Runs the works whose names contain `FILTER` and prints Markdown tables. Fails if one of our successful calls
-//! allocates in a stack that otherwise would not, or if a circuit's memory grows with its calls.
+//! Runs the works whose names contain `FILTER`, prints Markdown tables, and draws the main works into the SVG file
+//! `CHART`. Fails if one of our successful calls allocates in a stack that otherwise would not, or if a circuit's memory
+//! grows with its calls.
 
 mod allocator;
+mod chart;
 mod client;
 mod contender;
 mod dependency;
@@ -22,6 +24,7 @@ mod work;
 
 use std::process::ExitCode;
 
+use chart::Chart;
 use report::Report;
 use work::WORKS;
 
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
     let _context = runtime.enter();
 
     let mut report = Report::start();
+    let mut chart = Chart::default();
     let mut faults = Vec::new();
     for work in works {
         let mut contenders = (work.ours)();
@@ -49,7 +53,9 @@ fn main() -> ExitCode {
         contenders.extend((work.baselines)());
         contenders.extend(work.floor.map(|floor| floor()));
 
-        report.times(work, &contenders, &timing::measure(&contenders), ours);
+        let times = timing::measure(&contenders);
+        report.times(work, &contenders, &times, ours);
+        chart.add(work, &contenders, &times, ours);
 
         for (index, contender) in contenders.iter().enumerate().filter(|(_, contender)| contender.succeeds()) {
             let footprint = memory::footprint(contender);
@@ -68,6 +74,9 @@ fn main() -> ExitCode {
     report.finish();
     others.iter().for_each(|(_, report)| report());
 
+    if let Some(path) = std::env::args().nth(2) {
+        faults.extend(std::fs::write(&path, chart.svg()).err().map(|error| format!("{path}: {error}")));
+    }
     for fault in &faults {
         eprintln!("error: {fault}");
     }
