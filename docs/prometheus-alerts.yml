@@ -10,6 +10,14 @@ groups:
         annotations:
           summary: "Circuit {{ $labels.name }} has not closed for 2 minutes"
 
+      # The reqwest middleware gives each origin a key, so its outages show here.
+      - alert: ResilienceKeysOpen
+        expr: sum without (state) (resilience_circuit_keys{state=~"open|half_open"}) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Circuit {{ $labels.name }} has had open keys for 2 minutes"
+
       - alert: ResilienceCircuitFlapping
         expr: changes(resilience_circuit_state{state="closed"}[15m]) >= 6
         labels: { severity: warning }

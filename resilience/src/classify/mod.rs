@@ -32,7 +32,7 @@ pub use verdict::Verdict;
     message = "`{Self}` does not say which of its errors may be retried",
     label = "this error type needs `resilience::Classify`",
     note = "add `#[derive(resilience::Classify)]` to your own type, or the bound `resilience::Classify` to a generic one",
-    note = "or judge the result yourself with the `classify` option"
+    note = "or judge the result yourself with the `classify` option; for `anyhow::Error`, turn on the `anyhow` feature"
 )]
 pub trait Classify {
     /// The verdict on this error.

@@ -112,10 +112,10 @@ impl Books {
 
         let layers = previous.layers().into_iter().zip(self.model.layers());
         let changes: Vec<Change> = layers.flat_map(|(old, new)| changes(old, new)).collect();
-        let (count, unused) = (changes.len(), self.model.unused_entries());
+        let (count, suspects) = (changes.len(), [self.model.unused_entries(), self.model.lost_settings()].concat());
         later.push(move || {
             changes.iter().for_each(Change::log);
-            warnings.iter().chain(&unused).for_each(|problem| tracing::warn!(?problem, "check the configuration"));
+            warnings.iter().chain(&suspects).for_each(|problem| tracing::warn!(?problem, "check the configuration"));
         });
         count
     }

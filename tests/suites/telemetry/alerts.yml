@@ -21,6 +21,21 @@ tests:
             exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
       - { alertname: ResilienceCircuitOpen, eval_time: 5m, exp_alerts: [] }
 
+  - name: an open key alerts and closed ones do not
+    interval: 1m
+    input_series:
+      - series: 'resilience_circuit_keys{name="api",state="open"}'
+        values: 0 1 1 1 0
+      - series: 'resilience_circuit_keys{name="api",state="closed"}'
+        values: 5 4 4 4 5
+    alert_rule_test:
+      - alertname: ResilienceKeysOpen
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { name: api, severity: warning }
+            exp_annotations: { summary: "Circuit api has had open keys for 2 minutes" }
+      - { alertname: ResilienceKeysOpen, eval_time: 4m, exp_alerts: [] }
+
   - name: three outages in a row are flapping and one is not
     interval: 1m
     input_series:

@@ -128,3 +128,14 @@ fn an_entry_that_nothing_uses_is_logged_and_fails_the_check() {
     let error = registry.check().unwrap_err();
     assert_eq!(error.problems(), ["the file has the entry `circuits.ordres`, which nothing uses"]);
 }
+
+#[test]
+fn a_name_that_swaps_a_tuned_bulkhead_for_an_undefined_one_is_logged() {
+    let registry = Registry::new();
+    Policy::builder("a").bulkhead(resilience::Bulkhead::named("db").concurrency(2)).build_in(&registry).unwrap();
+    let (logs, _guard) = record_logs(Level::WARN);
+    apply(&registry, "policies.a.bulkhead = 'replica'\nbulkheads.replica.concurrency = 4");
+    assert_eq!(logs.take(), [""; 0]);
+    apply(&registry, "policies.a.bulkhead = 'bd'");
+    assert_mentions(logs.take().concat(), &["bulkhead `db`", "bulkhead `bd`, which nothing defines"]);
+}

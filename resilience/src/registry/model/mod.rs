@@ -251,6 +251,24 @@ impl Model {
         (options, conflicts)
     }
 
+    /// The policies that a file moves from a state which their code has tuned to one that nothing defines. That is
+    /// allowed, and gives them the defaults, but is more likely a slip in the name.
+    #[cfg(feature = "config")]
+    pub fn lost_settings(&self) -> Vec<String> {
+        let is_defined =
+            |state| self.claims.definitions(state).chain(self.written.entries(state).into_iter().flatten()).count() > 0;
+        let mut warnings = Vec::new();
+        for (name, recipe) in &self.recipes {
+            for super::recipe::Use { state, origin, .. } in recipe.uses.iter().filter(|used| !used.origin.is_code()) {
+                let left = recipe.claims.iter().find(|(claimed, _)| claimed.kind == state.kind && claimed != state);
+                warnings.extend(left.filter(|_| !is_defined(state)).map(|(left, _)| {
+                    format!("policy `{name}`: {origin} replaces the {left} with the {state}, which nothing defines")
+                }));
+            }
+        }
+        warnings
+    }
+
     pub fn problems(&self, touched: &Touched) -> Vec<Problem> {
         let mut problems = Vec::new();
         for name in &touched.policies {
