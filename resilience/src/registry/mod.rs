@@ -52,7 +52,7 @@ use crate::sync::Deferred;
 
 /// The global registry, which knows every annotated function before its first call.
 ///
-/// ```
+/// ```standalone_crate
 /// resilience::registry().check()?; // At start-up: conflicts and undefined names, all at once.
 /// # Ok::<(), resilience::Error>(())
 /// ```
