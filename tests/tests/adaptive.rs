@@ -27,10 +27,17 @@ impl Server {
         sleep(self.latency).await;
         Ok(())
     }
+
+    /// Has no queue: a call that finds no worker fails, in the time that an answer takes.
+    async fn answer_or_fail(self) -> Outcome {
+        let worker = self.workers.try_acquire();
+        sleep(self.latency).await;
+        worker.map(drop).map_err(|_| TRANSIENT)
+    }
 }
 
-/// Starts `rate` calls a second, and returns how many the bulkhead refused.
-async fn offer<F>(rate: u32, seconds: u32, mut call: impl FnMut() -> F) -> usize
+/// Starts `rate` calls a second.
+async fn outcomes<F>(rate: u32, seconds: u32, mut call: impl FnMut() -> F) -> Vec<Outcome>
 where
     F: Future<Output = Outcome> + Send + 'static,
 {
@@ -39,9 +46,17 @@ where
         tasks.spawn(call());
         sleep(secs(1) / rate).await;
     }
+    tasks.join_all().await
+}
+
+/// As [`outcomes`], but returns how many the bulkhead refused.
+async fn offer<F>(rate: u32, seconds: u32, call: impl FnMut() -> F) -> usize
+where
+    F: Future<Output = Outcome> + Send + 'static,
+{
     let refused =
         |outcome: &&Outcome| matches!(outcome, Err(Fault::Rejected(it)) if it.kind() == RejectionKind::BulkheadFull);
-    tasks.join_all().await.iter().filter(refused).count()
+    outcomes(rate, seconds, call).await.iter().filter(refused).count()
 }
 
 async fn load(policy: &Policy, server: &Server, rate: u32, seconds: u32) -> usize {
@@ -87,6 +102,13 @@ async fn the_limit_follows_the_capacity_down_and_up() {
         load(&policy, &Server::new(workers), 500, 20).await;
         assert_near(&registry, workers as u32);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_is_overloaded_from_the_start_is_kept_busy_while_its_capacity_is_found() {
+    let (_registry, policy) = adaptive();
+    let answered = 250 * 12 - load(&policy, &Server::new(10), 250, 12).await;
+    assert!(answered >= 100 * 12 * 9 / 10, "{answered}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -145,6 +167,40 @@ async fn failures_and_hints_cut_the_limit_until_calls_succeed_again() {
         assert_eq!(load(&policy, &server, 100, 5).await, 0);
         assert_eq!(limit(&registry), 100);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_fails_its_excess_calls_is_kept_busy_and_spared_most_of_them() {
+    let workers = 25;
+    let ((_registry, policy), server) = (adaptive(), Server::new(workers));
+    let call = || policy.run_once(server.clone().answer_or_fail());
+    load(&policy, &Server::new(100), 500, 3).await;
+    offer(500, 3, call).await;
+    let outcomes = outcomes(500, 10, call).await;
+    let [answered, failed] = [Ok(()), Err(TRANSIENT)].map(|kind| outcomes.iter().filter(|it| **it == kind).count());
+    let capacity = workers * 10 * 10;
+    assert!(answered >= capacity * 8 / 10 && failed < (500 * 10 - capacity) / 2, "{workers}: {answered}, {failed}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn within_seconds_of_an_outages_end_the_earlier_traffic_gets_through() {
+    let ((registry, policy), server) = (adaptive(), Server::new(100));
+    load(&policy, &server, 500, 3).await;
+    offer(500, 3, || policy.run_once(Server::new(0).answer_or_fail())).await;
+    assert_eq!(limit(&registry), 1);
+    load(&policy, &server, 500, 5).await;
+    assert_eq!(load(&policy, &server, 500, 3).await, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn errors_that_creep_up_under_a_steady_load_refuse_nothing() {
+    let ((_registry, policy), mut rng, mut made) = (adaptive(), fastrand::Rng::with_seed(1), 0);
+    // From none to 40% of the calls.
+    let call = || {
+        made += 1;
+        policy.run_once(Server::new(usize::from(rng.u32(..20_000) > made)).answer_or_fail())
+    };
+    assert_eq!(offer(500, 16, call).await, 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -177,3 +177,15 @@ fn a_limit_that_grows_while_a_slot_is_freed_serves_one_waiter_for_each() {
         assert_eq!(waiters.map(|waiter| was_served(&slots, &waiter)), [true, true, false]);
     });
 }
+
+#[test]
+fn a_parked_slot_is_taken_and_freed_while_another_thread_holds_the_lock() {
+    loom::model(|| {
+        let slots = warm(1);
+        let locked = slots.locked.lock();
+        // Loom fails the model if this would wait for ever.
+        spawn(&slots, |slots| slots.release(take(slots, HERE).unwrap(), None, HERE, None)).join().unwrap();
+        drop(locked);
+        assert_eq!(load(&slots), (0, 0));
+    });
+}

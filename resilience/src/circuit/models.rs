@@ -214,3 +214,34 @@ fn a_reload_that_reshapes_the_window_loses_no_outcome_that_races_with_it() {
         });
     }
 }
+
+#[test]
+fn a_successful_call_goes_through_while_another_thread_holds_the_lock() {
+    for stripe in [THERE, SHARED] {
+        loom::model(move || {
+            let model = Model::leased(stripe);
+            let locked = model.breaker.locked.lock();
+            // Loom fails the model if this would wait for ever.
+            model.race(move |model| model.call(Health::Success, stripe), |_| ());
+            drop(locked);
+            assert_eq!(model.summary(), (CircuitState::Closed, 3, 0));
+        });
+    }
+}
+
+#[test]
+fn a_probe_that_fails_as_news_comes_is_reported_until_the_fleet_has_answered_it_and_no_longer() {
+    loom::model(|| {
+        let model = Model::due_for_a_probe();
+        model.breaker.configure(&Arc::new(CircuitSettings { shared: true, ..settings() }), &mut Deferred::default());
+        let news = || peers::News::Open(peers::Hold { ends: Time(0), failed_probes: 0, permit: Time::NEVER });
+        let (probe, earlier) = (model.admit().unwrap(), model.breaker.report().unwrap());
+        let fail = move |model: &Model| model.record(probe, Health::Failure, THERE);
+        model.race(fail, |model| model.breaker.follow(&earlier, news(), Time::NEVER));
+
+        let report = model.breaker.report().unwrap();
+        assert_eq!(report.probes_passed, Some(false));
+        assert!(model.breaker.follow(&report, news(), Time::NEVER));
+        assert_eq!(model.breaker.report().unwrap().probes_passed, None);
+    });
+}

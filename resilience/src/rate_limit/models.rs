@@ -98,3 +98,53 @@ fn a_reload_that_races_with_a_caller_makes_no_tokens() {
         assert!(caller.join().unwrap() && !take(&limiter, 1));
     });
 }
+
+/// One of `instances` that share a quota.
+fn shared(burst: u32, instances: u32) -> Arc<Limiter> {
+    let limiter = limiter(burst);
+    limiter.configure(&shared_settings(burst), &mut Deferred::default());
+    limiter.share_among(instances);
+    limiter
+}
+
+fn shared_settings(burst: u32) -> Arc<RateLimitSettings> {
+    Arc::new(RateLimitSettings { shared: true, ..(*settings(burst)).clone() })
+}
+
+#[test]
+fn a_large_cost_is_still_recent_after_small_ones_that_race_with_the_fleets_questions() {
+    loom::model(|| {
+        let limiter = shared(100, 1);
+        assert!(take(&limiter, 50));
+        let fleet = spawn(&limiter, |limiter| limiter.usage().unwrap().spent);
+        assert!(take(&limiter, 1));
+        let (told, usage) = (fleet.join().unwrap(), limiter.usage().unwrap());
+        assert_eq!((told + usage.spent, usage.unit), (51, 50));
+    });
+}
+
+#[test]
+fn a_caller_that_races_with_a_pause_asks_the_fleet_for_no_tokens_that_are_in_stock() {
+    loom::model(|| {
+        let limiter = shared(1, 1);
+        let server = spawn(&limiter, |limiter| limiter.pause(YEAR));
+        let taken = take(&limiter, 1);
+        server.join().unwrap();
+        let usage = limiter.usage().unwrap();
+        assert_eq!((usage.spent, usage.refused), (taken.into(), 0));
+    });
+}
+
+#[test]
+fn a_reload_that_keeps_the_quota_loses_none_of_a_top_up_that_races_with_it() {
+    loom::model(|| {
+        let limiter = shared(100, 4);
+        let fleet = spawn(&limiter, |limiter| {
+            let (pause, next, lapses) = (Duration::ZERO, Time::NEVER, Time::NEVER);
+            limiter.top_up(stock::TopUp { tokens: 50.0, keep: 100.0, share: 0.25, pace: 1.0, pause, next, lapses });
+        });
+        limiter.configure(&shared_settings(100), &mut Deferred::default());
+        fleet.join().unwrap();
+        assert!(take(&limiter, 25 + 50) && !take(&limiter, 1));
+    });
+}

@@ -73,6 +73,15 @@ async fn a_busy_key_is_not_evicted() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_idle_keys_bulkhead_makes_room_so_that_later_keys_do_not_share_one() {
+    let (_registry, policy) = policy(3, "bulkhead = { concurrency = 1, queue = 0 }");
+    churn(&policy, 0..100).await;
+    let mut busy = Box::pin(policy.run_once(pending::<Outcome>()).key("busy"));
+    assert!(poll!(&mut busy).is_pending());
+    assert_eq!(keyed(&policy, "other", Ok(())).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_throttled_key_is_not_evicted() {
     let (registry, policy) = policy(3, "rate_limit = { rate = 1, burst = 500 }");
     policy.run_once(ready(Outcome::Ok(()))).key("greedy").cost(500).await.unwrap();
@@ -83,6 +92,15 @@ async fn a_throttled_key_is_not_evicted() {
     let again = policy.run_once(ready(Outcome::Ok(()))).key("greedy").cost(101).await;
     assert_eq!(kind(again), RejectionKind::RateLimited);
     assert_eq!(registry.snapshot().rate_limits[0].keys, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_whose_tokens_are_back_makes_room_so_that_later_keys_do_not_share_a_limit() {
+    let (_registry, policy) = policy(3, "rate_limit = { rate = 1 }");
+    for round in 0..10 {
+        churn(&policy, 3 * round..3 * round + 3).await;
+        tokio::time::advance(secs(1)).await;
+    }
 }
 
 #[tokio::test(start_paused = true)]

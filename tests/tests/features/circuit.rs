@@ -2,9 +2,9 @@ use std::future::ready;
 use std::time::Duration;
 
 use resilience::CircuitState::{Closed, ForcedClosed, ForcedOpen, HalfOpen, Open};
-use resilience::RejectionKind::CircuitOpen;
-use resilience::{Bulkhead, Cause, Circuit, Counts, Mode, Retry};
-use tests::{FATAL, Outcome, PERMANENT, Parked, TRANSIENT, call, calls, kind, ms, rejection, secs};
+use resilience::RejectionKind::{CircuitOpen, RateLimited};
+use resilience::{Bulkhead, Cause, Circuit, Counts, Mode, RateLimit, Retry};
+use tests::{CONFLICT, FATAL, Outcome, PERMANENT, Parked, TRANSIENT, call, calls, kind, ms, rejection, secs};
 use tokio::time::{sleep, timeout};
 
 use crate::support::{HANG, HOUR, Script, Subject};
@@ -94,6 +94,15 @@ async fn slow_successes_open_it_at_their_ratio() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_call_that_has_left_a_window_of_calls_no_longer_counts() {
+    let subject = guarded(Circuit::new().window_calls(4).slow_after(ms(100)));
+    for millis in [100, 0, 0, 0].repeat(5) {
+        lasting(&subject, millis).await;
+        assert_eq!((subject.state(), subject.window().slow), (Closed, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_dropped_call_counts_only_once_it_is_slow() {
     let subject = guarded(Circuit::new().slow_after(ms(100)));
     for (patience, counted) in [(99, 0), (100, 1)] {
@@ -109,6 +118,24 @@ async fn time_in_a_queue_or_in_backoff_is_not_slowness() {
     let subject = Subject::new(|p| p.circuit(circuit).bulkhead(Bulkhead::new().concurrency(1)).retry(Retry::new()));
     tokio::join!(lasting(&subject, 40), lasting(&subject, 40), calls(&subject, 1, Err(TRANSIENT)));
     assert_eq!((subject.window().calls, subject.window().slow), (3, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_dropped_in_a_long_backoff_is_not_slow() {
+    let circuit = Circuit::new().slow_after(ms(50)).counts(Counts::Calls);
+    let subject = Subject::new(|p| p.circuit(circuit).retry(Retry::new().delay(secs(1))));
+    timeout(ms(500), call(&subject, Err(TRANSIENT))).await.unwrap_err();
+    assert_eq!((subject.window().calls, subject.window().slow), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_counted_call_whose_retry_is_refused_is_a_failure_only_if_its_attempt_was() {
+    for (fault, counted) in [(TRANSIENT, 1), (CONFLICT, 0)] {
+        let (circuit, limit) = (Circuit::new().counts(Counts::Calls), RateLimit::new().rate(1).per(HOUR));
+        let subject = Subject::new(|p| p.circuit(circuit).retry(Retry::new()).rate_limit(limit));
+        assert_eq!(kind(call(&subject, Err(fault)).await), RateLimited);
+        assert_eq!((subject.window().calls, subject.window().failures), (counted, counted));
+    }
 }
 
 #[tokio::test(start_paused = true)]
