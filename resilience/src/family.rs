@@ -5,6 +5,10 @@
 //!
 //! The ring owns the keys' states, and calls find them without a lock through a table of weak references. So a state that
 //! can be unwrapped is in no call's hands, and can come into none.
+//!
+//! The first key to hash to each of a few places is a *resident*, which is never evicted. A call can therefore borrow its
+//! state from the family as it does the whole, and it is striped like the whole. That keeps shared writes out of a client
+//! of a few hosts.
 
 use std::collections::VecDeque;
 use std::ops::Deref;
@@ -33,8 +37,8 @@ pub(crate) trait State: Sized {
 
     fn new(name: &Arc<str>, settings: Arc<Self::Settings>, hub: &Arc<Hub>) -> Self;
 
-    /// A fresh state with the same settings, for one key.
-    fn for_key(&self) -> Self;
+    /// A fresh state with the same settings, for one key. A `resident`'s is worth striping.
+    fn for_key(&self, resident: bool) -> Self;
 
     /// Changes parameters, never state.
     fn configure(&self, settings: &Arc<Self::Settings>, later: &mut Deferred);
@@ -59,6 +63,24 @@ impl<S> Deref for Member<S> {
     }
 }
 
+/// Which of a family's states a call uses.
+pub(crate) enum Choice<S> {
+    Whole,
+    /// As wide as a pointer, so that a choice is returned in two registers.
+    Resident(usize),
+    Member(Arc<Member<S>>),
+}
+
+impl<S> Clone for Choice<S> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Whole => Self::Whole,
+            Self::Resident(index) => Self::Resident(*index),
+            Self::Member(member) => Self::Member(member.clone()),
+        }
+    }
+}
+
 /// By the key's hash. Of two keys with one hash, the second has to use the overflow.
 type Table<S> = papaya::HashMap<u64, Weak<Member<S>>, foldhash::fast::RandomState>;
 
@@ -71,6 +93,8 @@ pub(crate) struct Family<S: State> {
     shared: AtomicBool,
     /// Whether a key would have split it while it was shared.
     refused_a_key: AtomicBool,
+    /// With their hashes, which give their places. Filled under the ring's lock. They are in the ring and the table too.
+    residents: [OnceCell<(u64, Arc<Member<S>>)>; RESIDENTS],
     members: OnceCell<Box<Table<S>>>,
     /// Held to add or evict a key, and to change all of them, so that a new key misses no change.
     ring: Mutex<Ring<S>>,
@@ -86,6 +110,9 @@ struct Ring<S: State> {
 }
 
 const STEPS_PER_KEY: usize = 16;
+const RESIDENTS: usize = 16;
+/// A smaller table cannot spare any keys from eviction.
+const LEAST_KEYS_FOR_RESIDENTS: usize = 1_000;
 
 impl<S: State> Family<S> {
     pub fn new(name: &str, options: &Options, hub: &Arc<Hub>) -> Self {
@@ -98,6 +125,7 @@ impl<S: State> Family<S> {
             split: split(per_key).map(AtomicBool::new),
             shared: AtomicBool::new(S::is_shared(&settings)),
             refused_a_key: AtomicBool::new(false),
+            residents: Default::default(),
             members: OnceCell::new(),
             ring: Mutex::new(Ring { settings, keys: VecDeque::new(), steps: 0, overflow: None }),
         }
@@ -141,15 +169,35 @@ impl<S: State> Family<S> {
         Some(member)
     }
 
-    /// The state for a call with this key, or `None` if it is the whole.
-    #[inline]
-    pub fn member(&self, key: HashedKey<'_>, named: bool, max_keys: u32) -> Option<Arc<Member<S>>> {
-        let split = self.split[usize::from(named)].load(Ordering::SeqCst);
-        if split && self.shared.load(Ordering::SeqCst) {
-            self.refuse_key();
-            return None;
+    /// The state for a call with this key.
+    #[inline(never)]
+    pub fn choose(&self, key: HashedKey<'_>, named: bool, max_keys: u32) -> Choice<S> {
+        if !self.split[usize::from(named)].load(Ordering::SeqCst) {
+            return Choice::Whole;
         }
-        split.then(|| self.look_up(key).unwrap_or_else(|| self.add(key, max_keys as usize)))
+        if self.shared.load(Ordering::SeqCst) {
+            self.refuse_key();
+            return Choice::Whole;
+        }
+        let place = key.hash as usize % RESIDENTS;
+        match self.residents[place].get() {
+            Some((hash, resident)) if *hash == key.hash && *resident.key == *key.text => Choice::Resident(place),
+            _ => Choice::Member(self.look_up(key).unwrap_or_else(|| self.add(key, max_keys as usize))),
+        }
+    }
+
+    #[inline(always)]
+    pub fn state<'a>(&'a self, choice: &'a Choice<S>) -> &'a S {
+        match choice {
+            Choice::Whole => &self.whole,
+            Choice::Resident(index) => self.resident(*index),
+            Choice::Member(member) => member,
+        }
+    }
+
+    #[inline(never)]
+    fn resident(&self, index: usize) -> &S {
+        &self.residents[index].wait().1
     }
 
     /// A key that is given at run time cannot fail a build. Its call uses the whole, which keeps to the fleet's quota.
@@ -167,8 +215,12 @@ impl<S: State> Family<S> {
     #[cold]
     fn add(&self, key: HashedKey<'_>, max_keys: usize) -> Arc<Member<S>> {
         let members = self.members.get_or_init(Box::default).pin();
-        let fresh = |key: &str| {
-            Arc::new(Member { key: key.into(), state: self.whole.for_key(), recently_used: AtomicBool::new(false) })
+        let fresh = |key: &str, resident: bool| {
+            Arc::new(Member {
+                key: key.into(),
+                state: self.whole.for_key(resident),
+                recently_used: AtomicBool::new(false),
+            })
         };
         let mut ring = self.ring.lock();
         if let Some(member) = self.look_up(key) {
@@ -201,10 +253,15 @@ impl<S: State> Family<S> {
             }
         }
         if (ring.keys.len() >= max_keys && evicted == 0) || members.contains_key(&key.hash) {
-            return ring.overflow.get_or_insert_with(|| fresh("")).clone();
+            return ring.overflow.get_or_insert_with(|| fresh("", false)).clone();
         }
 
-        let member = self.enter(fresh(key.text));
+        let place = &self.residents[key.hash as usize % RESIDENTS];
+        let vacancy = Some(place).filter(|place| place.get().is_none() && max_keys >= LEAST_KEYS_FOR_RESIDENTS);
+        let member = self.enter(fresh(key.text, vacancy.is_some()));
+        if let Some(place) = vacancy {
+            place.get_or_init(|| (key.hash, member.clone()));
+        }
         ring.keys.push_back(member.clone());
         member
     }

@@ -148,8 +148,11 @@ impl State for Slots {
         Self::create(settings, Striped::wide())
     }
 
-    fn for_key(&self) -> Self {
-        Self::create(self.locked.lock().ledger.settings.clone(), Striped::narrow())
+    fn for_key(&self, resident: bool) -> Self {
+        Self::create(
+            self.locked.lock().ledger.settings.clone(),
+            if resident { Striped::wide() } else { Striped::narrow() },
+        )
     }
 
     fn configure(&self, settings: &Arc<BulkheadSettings>, later: &mut Deferred) {

@@ -139,16 +139,16 @@ pub(crate) struct Status {
 }
 
 impl Breaker {
-    fn create(name: &Arc<str>, machine: Machine, keyed: bool, hub: &Arc<Hub>) -> Self {
+    fn create(name: &Arc<str>, machine: Machine, narrow: bool, hub: &Arc<Hub>) -> Self {
         let breaker = Self {
             gate: AtomicU64::new(0),
             pause: Published::default(),
             lease: Published::default(),
             slow_after: AtomicU64::new(0),
-            successes: Successes::new(keyed),
+            successes: Successes::new(narrow),
             locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0 }),
             name: name.clone(),
-            keyed,
+            keyed: false,
             hub: hub.clone(),
         };
         breaker.publish(&breaker.locked.lock().machine);
@@ -340,14 +340,10 @@ impl State for Breaker {
         Self::create(name, Machine::new(settings, None, clock::now()), false, hub)
     }
 
-    fn for_key(&self) -> Self {
-        let machine = &self.locked.lock().machine;
-        Self::create(
-            &self.name,
-            Machine::new(machine.settings.clone(), machine.forced.clone(), clock::now()),
-            true,
-            &self.hub,
-        )
+    fn for_key(&self, resident: bool) -> Self {
+        let model = &self.locked.lock().machine;
+        let machine = Machine::new(model.settings.clone(), model.forced.clone(), clock::now());
+        Self { keyed: true, ..Self::create(&self.name, machine, !resident, &self.hub) }
     }
 
     fn configure(&self, settings: &Arc<CircuitSettings>, later: &mut Deferred) {

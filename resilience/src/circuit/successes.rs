@@ -22,8 +22,8 @@ fn tag(epoch: u32) -> u64 {
 }
 
 impl Successes {
-    pub fn new(keyed: bool) -> Self {
-        Self(if keyed { Striped::narrow() } else { Striped::wide() })
+    pub fn new(narrow: bool) -> Self {
+        Self(if narrow { Striped::narrow() } else { Striped::wide() })
     }
 
     /// Counts a success, unless the stripe is not enrolled for its epoch.

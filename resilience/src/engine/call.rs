@@ -1,7 +1,6 @@
 //! One call: what it holds, and how an attempt runs.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,7 +11,7 @@ use super::tally::Counter;
 use crate::bulkhead::{Slot, Slots};
 use crate::circuit::{Breaker, Ticket};
 use crate::clock::Time;
-use crate::family::{Member, State};
+use crate::family::{Choice, State};
 use crate::key::HashedKey;
 use crate::rate_limit::Limiter;
 use crate::rejection::RejectionKind;
@@ -61,11 +60,11 @@ impl From<RejectionKind> for Refusal {
 }
 
 /// The states of the call's key, where the key splits them.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Members {
-    circuit: Option<Arc<Member<Breaker>>>,
-    rate_limit: Option<Arc<Member<Limiter>>>,
-    bulkhead: Option<Arc<Member<Slots>>>,
+    circuit: Choice<Breaker>,
+    rate_limit: Choice<Limiter>,
+    bulkhead: Choice<Slots>,
 }
 
 /// What the current attempt holds. Each part is released once, by taking it.
@@ -130,7 +129,7 @@ impl Call {
     pub(super) fn on(lease: Lease) -> Self {
         Self {
             lease,
-            members: Members::default(),
+            members: Members { circuit: Choice::Whole, rate_limit: Choice::Whole, bulkhead: Choice::Whole },
             permits: Permits::default(),
             phase: Phase::New,
             repeat: Repeat::Always,
@@ -154,18 +153,19 @@ impl Call {
     }
 
     /// Uses the states of this key. Like the other setters, it is for a call that has not been polled.
+    #[inline(always)]
     pub fn set_key(&mut self, key: &str) {
-        fn member<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Option<Arc<Member<S>>> {
-            binding.as_ref().and_then(|binding| binding.family.member(key, binding.named, max_keys))
+        #[inline(always)]
+        fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
+            binding.as_ref().map_or(Choice::Whole, |binding| binding.family.choose(key, binding.named, max_keys))
         }
-        let (states, max_keys) = (&self.lease.states, self.lease.policy.max_keys);
         if self.phase == Phase::New {
             let mut buffer = None;
-            let key = HashedKey::new(key, &mut buffer);
+            let (key, plan) = (HashedKey::new(key, &mut buffer), &*self.lease);
             self.members = Members {
-                circuit: member(&states.circuit, key, max_keys),
-                rate_limit: member(&states.rate_limit, key, max_keys),
-                bulkhead: member(&states.bulkhead, key, max_keys),
+                circuit: choose(&plan.states.circuit, key, plan.policy.max_keys),
+                rate_limit: choose(&plan.states.rate_limit, key, plan.policy.max_keys),
+                bulkhead: choose(&plan.states.bulkhead, key, plan.policy.max_keys),
             };
         }
     }
@@ -277,9 +277,8 @@ impl Call {
 }
 
 #[inline]
-fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, member: &'a Option<Arc<Member<S>>>) -> Option<&'a S> {
-    let whole = &binding.as_ref()?.family.whole;
-    Some(member.as_ref().map_or(whole, |member| member))
+fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, choice: &'a Choice<S>) -> Option<&'a S> {
+    Some(binding.as_ref()?.family.state(choice))
 }
 
 /// Identifies a state for as long as a call keeps it alive.

@@ -56,7 +56,7 @@ where
     F: Operation<Value = T, Error = E>,
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
-    #[inline]
+    #[inline(always)]
     pub fn key(mut self, key: impl AsRef<str>) -> Self {
         self.attempts.call_mut().set_key(key.as_ref());
         self

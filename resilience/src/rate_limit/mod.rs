@@ -240,7 +240,7 @@ impl State for Limiter {
         Self::create(settings)
     }
 
-    fn for_key(&self) -> Self {
+    fn for_key(&self, _: bool) -> Self {
         Self::create(self.0.lock().settings.clone())
     }
 

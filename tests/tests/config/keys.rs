@@ -245,3 +245,26 @@ fn a_keys_limit_holds_while_other_threads_race_to_evict_it() {
         }
     });
 }
+
+#[tokio::test(start_paused = true)]
+async fn early_and_late_keys_alike_have_a_state_of_their_own_that_outlasts_churn_and_follows_a_reset() {
+    let (registry, policy) = policy(1_000, &format!("{TOUCHY}\nbulkhead = {{ concurrency = 1, queue = 0 }}"));
+    let keys = Vec::from_iter((0..40).map(|key| format!("host-{key}")));
+    let mut running = Vec::from_iter(keys.iter().map(|key| Box::pin(policy.run(pending::<Outcome>).key(key))));
+    for (call, key) in running.iter_mut().zip(&keys) {
+        assert!(poll!(call).is_pending());
+        assert_eq!(kind(keyed(&policy, key, Ok(())).await), RejectionKind::BulkheadFull);
+    }
+    drop(running);
+
+    for key in [&keys[0], &keys[39]] {
+        keyed(&policy, key, Err(TRANSIENT)).await.unwrap_err();
+    }
+    churn(&policy, 0..3_000).await;
+    for (index, key) in keys.iter().enumerate() {
+        assert_eq!(keyed(&policy, key, Ok(())).await.is_err(), [0, 39].contains(&index), "{key}");
+    }
+    assert_eq!(registry.snapshot().circuits[0].keys, 1_000);
+    registry.reset_all();
+    assert_eq!(keyed(&policy, &keys[0], Ok(())).await, Ok(()));
+}
