@@ -171,15 +171,16 @@ async fn failures_and_hints_cut_the_limit_until_calls_succeed_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_server_that_fails_its_excess_calls_is_kept_busy_and_spared_most_of_them() {
-    let workers = 25;
-    let ((_registry, policy), server) = (adaptive(), Server::new(workers));
-    let call = || policy.run_once(server.clone().answer_or_fail());
-    load(&policy, &Server::new(100), 500, 3).await;
-    offer(500, 3, call).await;
-    let outcomes = outcomes(500, 10, call).await;
-    let [answered, failed] = [Ok(()), Err(TRANSIENT)].map(|kind| outcomes.iter().filter(|it| **it == kind).count());
-    let capacity = workers * 10 * 10;
-    assert!(answered >= capacity * 8 / 10 && failed < (500 * 10 - capacity) / 2, "{workers}: {answered}, {failed}");
+    for workers in [5, 10, 20, 25, 35, 40] {
+        let ((_registry, policy), server) = (adaptive(), Server::new(workers));
+        let call = || policy.run_once(server.clone().answer_or_fail());
+        load(&policy, &Server::new(100), 500, 3).await;
+        offer(500, 3, call).await;
+        let outcomes = outcomes(500, 10, call).await;
+        let [answered, failed] = [Ok(()), Err(TRANSIENT)].map(|kind| outcomes.iter().filter(|it| **it == kind).count());
+        let capacity = workers * 10 * 10;
+        assert!(answered >= capacity * 8 / 10 && failed < (500 * 10 - capacity) / 2, "{workers}: {answered}, {failed}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -74,6 +74,8 @@ struct Trial {
     cause: Round,
     /// The throughput at the step before this one.
     throughput: f64,
+    /// The part of that throughput that succeeded.
+    goodput: f64,
     /// The latency at this same limit a round ago, or infinity.
     latency: f64,
 }
@@ -235,18 +237,21 @@ impl Adaptive {
     fn dip(&mut self, cause: Round, last: &Round) {
         let capacity = last.throughput() * self.baseline.latency(last);
         let limit = (0.75 * capacity).clamp(last.concurrency() / 8.0, last.concurrency() / 2.0).max(1.0);
-        self.trial = Some(Trial { limit, cause, throughput: last.throughput(), latency: f64::INFINITY });
+        let (throughput, goodput) = (last.throughput(), last.goodput());
+        self.trial = Some(Trial { limit, cause, throughput, goodput, latency: f64::INFINITY });
     }
 
     /// Dips further while that costs no throughput. Then sets the limit from the new baseline.
     fn judge_trial(&mut self, trial: Trial, round: Round) {
-        let Trial { limit, cause, throughput, latency } = trial;
+        let Trial { limit, cause, throughput, goodput, latency } = trial;
         if round.is_down() {
             return self.dip(cause, &round);
         }
         let as_expected = (0.8..1.2).contains(&(round.latency() / self.baseline.latency(&round)));
         let kept_throughput = throughput > 0.0 && round.throughput() > 0.85 * throughput;
-        if kept_throughput && !as_expected && round.saturated > 0.0 && limit >= 1.5 {
+        // Failures that are not our doing would have left fewer successes.
+        let still_excess = goodput > 0.0 && round.goodput() > 0.85 * goodput && round.fails_more_than(0.0);
+        if ((kept_throughput && !as_expected) || still_excess) && round.saturated > 0.0 && limit >= 1.5 {
             self.set_limit(self.limit.min(HEADROOM * round.concurrency()));
             return self.dip(cause, &round);
         }
@@ -293,9 +298,12 @@ impl Baseline {
         (round.variance().max(self.variance) / round.successes.max(1.0)).sqrt()
     }
 
-    /// Follows the rounds between trials. Their latency counts only if the limit played no part in it.
+    /// Follows the rounds between trials. Their latency and failures count only if the limit played no part in them:
+    /// failures that we cause would raise the baseline, that the limit, and that the failures again.
     fn learn(&mut self, round: &Round, held_back: bool) {
-        blend(&mut self.failure_ratio, round.failure_ratio(), round.attempts);
+        if !held_back {
+            blend(&mut self.failure_ratio, round.failure_ratio(), round.attempts);
+        }
         let latency = self.latency.get_or_insert(round.latency());
         if round.saturated == 0.0 && !held_back {
             blend(latency, round.latency(), round.attempts);
@@ -372,6 +380,10 @@ impl Round {
     /// Answers per second, by Little's law, or zero if the dependency is down.
     fn throughput(&self) -> f64 {
         if self.is_down() { 0.0 } else { self.concurrency() / self.latency() }
+    }
+
+    fn goodput(&self) -> f64 {
+        self.throughput() * (1.0 - self.failure_ratio())
     }
 
     fn failure_ratio(&self) -> f64 {
