@@ -63,7 +63,6 @@ impl Ledger {
         // The count was read before the lock was taken, so another thread may have brought a later one.
         self.spent = self.spent.saturating_sub(calls.saturating_sub(self.calls).saturating_mul(allowance.per_call));
         self.calls = self.calls.max(calls);
-        self.last_failure = self.last_failure.map(|last| last.min(now));
         if self.last_failure.is_some_and(|last| now.since(last) >= REFILL_AFTER) {
             self.spent = 0;
         }
