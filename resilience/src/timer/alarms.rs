@@ -25,8 +25,8 @@ const RESERVE: usize = 256;
 
 thread_local! {
     static CURRENT: RefCell<Option<Arc<Alarms>>> = const { RefCell::new(None) };
-    /// Set while this thread resets a timer, which may call its waker on the spot, under the lock that we hold.
-    static WINDING: Cell<bool> = const { Cell::new(false) };
+    /// `Some` while this thread holds a [`Winding`], with whether the timer has called its waker meanwhile.
+    static WINDING: Cell<Option<bool>> = const { Cell::new(None) };
 }
 
 /// A request to be woken. Dropping it cancels it.
@@ -151,14 +151,13 @@ impl Alarms {
                 locked.wake_until(Time::NEVER, || Status::Abandoned, wakers);
                 break;
             };
-            WINDING.set(true);
+            let winding = Winding::begin();
             sleep.as_mut().reset(next.instant());
-            WINDING.set(false);
             // Unconstrained, or a body that uses up its task's cooperative budget could never time out.
             let waker = Waker::from(self.clone());
-            if !sleep.is_elapsed()
-                && Pin::new(&mut unconstrained(sleep)).poll(&mut Context::from_waker(&waker)).is_pending()
-            {
+            let mut context = Context::from_waker(&waker);
+            let is_set = !sleep.is_elapsed() && Pin::new(&mut unconstrained(sleep)).poll(&mut context).is_pending();
+            if is_set && !winding.was_woken() {
                 locked.wound_to = next;
                 return;
             }
@@ -170,10 +169,32 @@ impl Alarms {
 
 impl Wake for Alarms {
     fn wake(self: Arc<Self>) {
-        if !WINDING.get() {
-            let mut wakers = Wakers::default();
-            self.ring(&mut self.lock(), &mut wakers);
+        if WINDING.get().is_some() {
+            return WINDING.set(Some(true));
         }
+        let mut wakers = Wakers::default();
+        self.ring(&mut self.lock(), &mut wakers);
+    }
+}
+
+/// Covers every use of the timer that can call its waker on the spot, under the lock that we hold: resetting it to a time
+/// that has come, and polling it just as the runtime fires it.
+struct Winding;
+
+impl Winding {
+    fn begin() -> Self {
+        WINDING.set(Some(false));
+        Self
+    }
+
+    fn was_woken(&self) -> bool {
+        WINDING.get() == Some(true)
+    }
+}
+
+impl Drop for Winding {
+    fn drop(&mut self) {
+        WINDING.set(None);
     }
 }
 
@@ -201,5 +222,19 @@ impl Locked {
         if self.entries.is_empty() && self.entries.capacity() > RESERVE {
             (self.entries, self.by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_wake_from_inside_the_timer_is_noted_and_does_not_wait_for_our_own_lock() {
+        let alarms = Alarms::current().unwrap();
+        let (_locked, winding) = (alarms.lock(), Winding::begin());
+        assert!(!winding.was_woken());
+        Waker::from(alarms.clone()).wake();
+        assert!(winding.was_woken());
     }
 }
