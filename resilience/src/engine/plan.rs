@@ -77,7 +77,7 @@ pub(crate) struct Plan {
     pub hedge: Option<HedgeSettings>,
     pub allowance: Option<Allowance>,
     pub stream: StreamSettings,
-    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP adapters read it"))]
+    #[cfg_attr(not(any(feature = "axum", feature = "reqwest")), expect(dead_code, reason = "only these read it"))]
     pub http: HttpSettings,
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.
