@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll, Waker, ready};
 
-use super::call::{Call, Phase, Refusal, Repeat, address};
+use super::call::{Call, Phase, Refusal, address};
 use super::context;
 use crate::bulkhead::Acquired;
 use crate::circuit::Ticket;
@@ -213,14 +213,8 @@ impl Call {
                 self.phase = Phase::Delayed;
                 self.wake_at = now + faults.delay(&plan.account.hub.random).unwrap_or_default();
             }
-            None => self.schedule_hedge(now),
+            None => self.wake_at = self.hedge_due_after(now),
         }
-    }
-
-    /// Sets when the next hedge is due, if the call may have one.
-    pub(super) fn schedule_hedge(&mut self, now: Time) {
-        let after = self.plan().hedge.as_ref().and_then(|hedge| hedge.after);
-        self.wake_at = now.after(after.filter(|_| !self.is_hedge && self.repeat == Repeat::Always));
     }
 
     #[cold]
@@ -229,7 +223,7 @@ impl Call {
             return self.poll_cutoff(timer, cx).map(Err);
         }
         self.phase = Phase::Running;
-        self.schedule_hedge(self.started);
+        self.wake_at = self.hedge_due_after(self.started);
         let plan = self.plan();
         let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.hub.random));
         Poll::Ready(if fails { Err(RejectionKind::Injected.into()) } else { Ok(()) })

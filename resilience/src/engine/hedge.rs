@@ -199,8 +199,11 @@ impl<Fut> Hedge<Fut> {
 }
 
 impl Call {
-    fn hedge_due_after(&self, start: Time) -> Time {
-        start.after(self.plan().hedge.as_ref().and_then(|hedge| hedge.after).filter(|_| self.repeat == Repeat::Always))
+    /// When the next hedge is due, or never if the call may have none.
+    #[inline]
+    pub(super) fn hedge_due_after(&self, start: Time) -> Time {
+        let after = self.plan().hedge.as_ref().and_then(|hedge| hedge.after);
+        start.after(after.filter(|_| !self.is_hedge && self.repeat == Repeat::Always))
     }
 
     /// An extra attempt, already admitted.
