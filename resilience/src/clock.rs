@@ -60,6 +60,24 @@ pub(crate) fn nanos(span: Duration) -> u64 {
     span.as_nanos().min(1 << 60) as u64
 }
 
+/// An optional duration in one word. It is cut as by [`nanos`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Wait(u64);
+
+impl Wait {
+    pub const NONE: Self = Self(u64::MAX);
+
+    #[inline]
+    pub fn new(span: Option<Duration>) -> Self {
+        span.map_or(Self::NONE, |span| Self(nanos(span)))
+    }
+
+    #[inline]
+    pub fn get(self) -> Option<Duration> {
+        (self != Self::NONE).then(|| Duration::from_nanos(self.0))
+    }
+}
+
 /// One moment on both scales. The `Instant` is read last, so that no timer set through it is early.
 static EPOCH: Lazy<(Time, Instant)> = Lazy::new(|| (system::epoch(), std::time::Instant::now().into()));
 

@@ -66,7 +66,7 @@ impl<S> Deref for Member<S> {
 /// Which of a family's states a call uses.
 pub(crate) enum Choice<S> {
     Whole,
-    /// As wide as a pointer, so that a choice is returned in two registers.
+    /// Its place, which is filled. It is as wide as a pointer, so that a choice is returned in two registers.
     Resident(usize),
     Member(Arc<Member<S>>),
 }
@@ -190,14 +190,11 @@ impl<S: State> Family<S> {
     pub fn state<'a>(&'a self, choice: &'a Choice<S>) -> &'a S {
         match choice {
             Choice::Whole => &self.whole,
-            Choice::Resident(index) => self.resident(*index),
+            Choice::Resident(index) => {
+                self.residents[index % RESIDENTS].get().map_or(&self.whole, |(_, member)| member)
+            }
             Choice::Member(member) => member,
         }
-    }
-
-    #[inline(never)]
-    fn resident(&self, index: usize) -> &S {
-        &self.residents[index].wait().1
     }
 
     /// A key that is given at run time cannot fail a build. Its call uses the whole, which keeps to the fleet's quota.

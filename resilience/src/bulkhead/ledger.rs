@@ -19,25 +19,24 @@ pub(crate) struct LenderId(NonZeroU64);
 
 impl LenderId {
     pub fn new() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
+        static NEXT: AtomicU64 = AtomicU64::new(1);
         // Relaxed: only the uniqueness of the number matters.
-        Self(NonZeroU64::MIN.saturating_add(NEXT.fetch_add(1, Ordering::Relaxed)))
+        Self(Slot::MEASURED.0.saturating_add(NEXT.fetch_add(1, Ordering::Relaxed)))
     }
 }
 
-/// The right to run one attempt. It is released exactly once.
+/// The right to run one attempt. It is released exactly once. Every call carries one, so it is a single word: one of
+/// the constants, or above them the [`LenderId`] that it is borrowed from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Slot {
-    borrowed_from: Option<LenderId>,
-    /// Whether the bulkhead wants a [`Measurement`] of the attempt.
-    pub measured: bool,
-}
+pub(crate) struct Slot(NonZeroU64);
 
 impl Slot {
-    pub(super) const PLAIN: Self = Self { borrowed_from: None, measured: false };
+    pub(super) const PLAIN: Self = Self(NonZeroU64::MIN);
+    /// The bulkhead wants a [`Measurement`] of the attempt.
+    pub const MEASURED: Self = Self(Self::PLAIN.0.saturating_add(1));
 
-    fn borrowed(lender: LenderId) -> Self {
-        Self { borrowed_from: Some(lender), measured: false }
+    fn borrowed_from(self) -> Option<LenderId> {
+        (self.0 > Self::MEASURED.0).then_some(LenderId(self.0))
     }
 }
 
@@ -98,11 +97,11 @@ impl Ledger {
             && let Entry::Vacant(loan) = self.loans.entry(lender)
         {
             loan.insert(None);
-            return Some(Slot::borrowed(lender));
+            return Some(Slot(lender.0));
         }
         self.has_free_slot().then(|| {
             self.taken += 1;
-            Slot { borrowed_from: None, measured: self.adaptive.is_some() }
+            if self.adaptive.is_some() { Slot::MEASURED } else { Slot::PLAIN }
         })
     }
 
@@ -161,7 +160,7 @@ impl Ledger {
             return self.serve(wakers);
         }
         // A borrowed slot goes to the next call nested in the same lender, or back up the chain of lenders.
-        while let Some(lender) = slot.borrowed_from {
+        while let Some(lender) = slot.borrowed_from() {
             if let Some(Some(orphan)) = self.loans.remove(&lender) {
                 slot = orphan;
                 continue;

@@ -36,6 +36,9 @@ pub(super) enum Phase {
 
 pub(super) type ProbeId = NonZeroU32;
 
+/// The greatest that a ticket has room for.
+const LAST_PROBE: u32 = (1 << 24) - 1;
+
 /// An operator's hold on a circuit, which outranks `mode`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Force {
@@ -218,7 +221,7 @@ impl Machine {
                 if *passed as usize + running.len() >= self.settings.probes as usize && !running.is_empty() {
                     return Admission::Refused(None);
                 }
-                self.last_probe = self.last_probe.checked_add(1).unwrap_or(ProbeId::MIN);
+                self.last_probe = ProbeId::MIN.saturating_add(self.last_probe.get() % LAST_PROBE);
                 running.push((self.last_probe, now));
                 Admission::Probe(self.last_probe)
             }

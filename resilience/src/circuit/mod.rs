@@ -6,6 +6,7 @@
 //! lock hands the stripes' counts to the machine first. A success that races with that is picked up the next time, which
 //! is as if it had come just after.
 
+mod gate;
 mod machine;
 #[cfg(test)]
 mod models;
@@ -18,7 +19,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use machine::{Admission, Machine, ProbeId, time_left};
+pub(crate) use gate::Ticket;
+use gate::{BLOCKED, CLEAR, OBSERVING, gate_of};
+use machine::{Admission, Machine, time_left};
 pub(crate) use machine::{Force, Sample};
 use peers::Order;
 #[cfg(feature = "redis")]
@@ -31,53 +34,8 @@ use crate::clock::{self, Time};
 use crate::event::{Cause, CircuitState, Event};
 use crate::family::State;
 use crate::hub::Hub;
-use crate::options::{CircuitSettings, Counts, Options};
+use crate::options::{CircuitSettings, Options};
 use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet};
-
-// The gate holds the machine's epoch in its high half.
-/// In the gate: every call is admitted.
-const CLEAR: u64 = 1;
-/// In the gate: the circuit is open, and enforces it.
-const BLOCKED: u64 = 2;
-/// In the gate: `counts = "calls"`.
-const PER_CALL: u64 = 4;
-/// In the gate: `slow_after` is set.
-const TIMED: u64 = 8;
-/// In the gate: refusals are only observed.
-const OBSERVING: u64 = 16;
-
-/// The right to make one call and report its outcome.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
-    epoch: u32,
-    flags: u8,
-    /// False for a call that `mode = "observe"` let through an open circuit.
-    counted: bool,
-    probe: Option<ProbeId>,
-}
-
-impl Ticket {
-    #[inline]
-    fn new(gate: u64) -> Self {
-        Self { epoch: (gate >> 32) as u32, flags: gate as u8, counted: true, probe: None }
-    }
-
-    pub fn is_probe(self) -> bool {
-        self.probe.is_some()
-    }
-
-    /// Whether the ticket lasts for the call's retries too.
-    #[inline]
-    pub fn is_per_call(self) -> bool {
-        u64::from(self.flags) & PER_CALL != 0
-    }
-
-    /// Whether the circuit cares how long the call takes.
-    #[inline]
-    pub fn is_timed(self) -> bool {
-        u64::from(self.flags) & TIMED != 0
-    }
-}
 
 /// A range of time that is read without a lock. Relaxed: whatever mix of old and new ends a reader sees, it acts only
 /// together with the gate or a stripe, and falls back on the lock.
@@ -175,9 +133,9 @@ impl Breaker {
             let ticket = Ticket::new(gate_of(machine));
             match admission {
                 Admission::Call => Ok(ticket),
-                Admission::Probe(id) => Ok(Ticket { probe: Some(id), ..ticket }),
+                Admission::Probe(id) => Ok(ticket.for_probe(id)),
                 Admission::Refused(wait) if machine.enforces() => Err(wait),
-                Admission::Refused(_) => Ok(Ticket { counted: false, ..ticket }),
+                Admission::Refused(_) => Ok(ticket.uncounted()),
             }
         })
     }
@@ -195,7 +153,7 @@ impl Breaker {
     /// Whether a ticket that has waited is still good.
     pub fn honours(&self, ticket: Ticket) -> bool {
         let gate = self.gate.load(Ordering::Acquire);
-        Ticket::new(gate).epoch == ticket.epoch && gate & BLOCKED == 0
+        Ticket::new(gate).epoch() == ticket.epoch() && gate & BLOCKED == 0
     }
 
     pub fn is_slow(&self, latency: Duration) -> bool {
@@ -206,13 +164,13 @@ impl Breaker {
     #[inline(always)]
     pub fn count_success(&self, ticket: Ticket, stripe: Stripe, time: Time) -> bool {
         // A ticket that is not counted is an open circuit's, and no stripe ever counts for such an epoch.
-        self.lease.get().contains(&time) && self.successes.count(ticket.epoch, stripe)
+        self.lease.get().contains(&time) && self.successes.count(ticket.epoch(), stripe)
     }
 
     /// Hands in a ticket. Each is handed in once, or counted by [`count_success`](Self::count_success).
     pub fn record(&self, ticket: Ticket, sample: Sample, stripe: Stripe, now: impl FnOnce() -> Time) {
         let says_nothing = sample == Sample { health: Health::Unknown, slow: false };
-        if !ticket.counted || (says_nothing && !ticket.is_probe()) {
+        if !ticket.is_counted() || (says_nothing && !ticket.is_probe()) {
             return;
         }
         let now = now();
@@ -220,8 +178,8 @@ impl Breaker {
             return;
         }
         self.decide(now, Some(stripe), &mut Deferred::default(), |machine| {
-            if machine.epoch == ticket.epoch {
-                machine.record(ticket.probe, sample, now, &self.hub.random);
+            if machine.epoch == ticket.epoch() {
+                machine.record(ticket.probe(), sample, now, &self.hub.random);
             }
         });
     }
@@ -311,16 +269,6 @@ impl Breaker {
         publish(&self.slow_after, machine.settings.slow_after.map_or(u64::MAX, clock::nanos), Ordering::Relaxed);
         publish(&self.gate, gate_of(machine), Ordering::Release);
     }
-}
-
-fn gate_of(machine: &Machine) -> u64 {
-    let flag = |flag: u64, set: bool| if set { flag } else { 0 };
-    u64::from(machine.epoch) << 32
-        | flag(CLEAR, machine.admits_all())
-        | flag(BLOCKED, machine.pause().is_some() && machine.enforces())
-        | flag(PER_CALL, machine.settings.counts == Counts::Calls)
-        | flag(OBSERVING, !machine.enforces())
-        | flag(TIMED, machine.settings.slow_after.is_some())
 }
 
 impl State for Breaker {

@@ -131,7 +131,8 @@ fn two_failures_at_once_open_it_once() {
 fn a_caller_that_races_with_the_trip_is_admitted_or_told_the_whole_break() {
     loom::model(|| {
         let (admitted, ()) = Model::new().race(Model::admit, |model| model.call(Health::Failure, HERE));
-        assert!(matches!(admitted, Ok(Ticket { probe: None, epoch: 0, .. }) | Err(Some(DAY))), "{admitted:?}");
+        let admitted = admitted.map(|ticket| (ticket.probe(), ticket.epoch()));
+        assert!(matches!(admitted, Ok((None, 0)) | Err(Some(DAY))), "{admitted:?}");
     });
 }
 

@@ -1,27 +1,38 @@
 //! The way in: backoff, circuit, rate limit, bulkhead.
 
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
-use super::call::{Call, Phase, Refusal, address};
+use super::call::{Call, Phase, address};
 use super::context;
-use crate::bulkhead::Acquired;
+use crate::bulkhead::{Acquired, Slot};
 use crate::circuit::Ticket;
-use crate::clock::{self, Time};
+use crate::clock::{self, Time, Wait};
 use crate::rate_limit::{Progress, Tokens};
-use crate::rejection::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited, UnknownPolicy};
+use crate::rejection::RejectionKind::{
+    self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, UnknownPolicy,
+};
 use crate::sync::Stripe;
 use crate::timer::Timer;
 
 impl Call {
     /// Ready once the body may run. Whatever a refused attempt has taken is released when it is settled.
     #[inline(always)]
-    pub(super) fn poll_admission(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    pub(super) fn poll_admission(
+        &mut self,
+        timer: &mut Timer,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), RejectionKind>> {
         if self.phase == Phase::New { self.poll_first(timer, cx) } else { self.poll_waiting(timer, cx) }
     }
 
     /// A call's first poll, which normally goes straight through.
     #[inline(always)]
-    fn poll_first(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_first(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
+        if self.plan().is_bare && !self.streams {
+            self.phase = Phase::Running;
+            return Poll::Ready(Ok(()));
+        }
         self.phase = Phase::Tokens;
         let now = if self.plan().has_extras { Some(self.begin()?) } else { None };
         self.take_permits(Some(cx.waker()))?;
@@ -31,20 +42,20 @@ impl Call {
         if self.phase == Phase::Running { Poll::Ready(Ok(())) } else { self.poll_waiting(timer, cx) }
     }
 
-    fn begin(&mut self) -> Result<Time, Refusal> {
+    fn begin(&mut self) -> Result<Time, RejectionKind> {
         let now = clock::now();
         if self.plan().account.latency.get().is_some() {
             self.began = now;
         }
         if self.plan().undefined.is_some() {
-            return Err(UnknownPolicy.into());
+            return Err(UnknownPolicy);
         }
         self.deadline = self.deadline.min(now.after(self.plan().policy.deadline));
         Ok(now)
     }
 
     #[inline(never)]
-    fn poll_waiting(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_waiting(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
         while self.phase < Phase::Delayed {
             match self.phase {
                 Phase::Tokens => ready!(self.poll_tokens(timer, cx))?,
@@ -54,7 +65,7 @@ impl Call {
             // Time has passed: the deadline may have too, and the circuit may have opened.
             let now = clock::now();
             if now >= self.deadline {
-                return Poll::Ready(Err(RejectionKind::DeadlineExceeded.into()));
+                return Poll::Ready(Err(DeadlineExceeded));
             }
             self.take_permits(Some(cx.waker()))?;
             if self.permits.waiter.is_none() {
@@ -71,7 +82,7 @@ impl Call {
 
     /// Takes, in order, each permit that the attempt lacks. Given a waker, it may stop in a queue.
     #[inline(always)]
-    pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
+    pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), RejectionKind> {
         if let Some(circuit) = self.circuit() {
             match circuit.admit_if_clear() {
                 Some(ticket) if self.permits.ticket.is_none() && !context::is_nested() => {
@@ -80,9 +91,11 @@ impl Call {
                 _ => self.enter_circuit()?,
             }
         }
-        if self.plan().states.rate_limit.is_some() && !self.permits.has_tokens {
-            self.take_tokens(waker)?;
-            if !self.permits.has_tokens {
+        if let Some(limit) = self.rate_limit()
+            && !self.permits.has_tokens
+        {
+            (self.permits.has_tokens, self.permits.notes.tokens_used) = (limit.take_rationed(self.cost), self.cost);
+            if !self.permits.has_tokens && !self.take_tokens(waker)? {
                 return Ok(());
             }
         }
@@ -98,37 +111,38 @@ impl Call {
     }
 
     #[inline(never)]
-    fn enter_circuit(&mut self) -> Result<(), Refusal> {
+    fn enter_circuit(&mut self) -> Result<(), RejectionKind> {
         let Some(circuit) = self.circuit() else { return Ok(()) };
         if self.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
             return Ok(());
         }
         // The enclosing attempt's ticket covers this call, though not its retries once the circuit is open.
-        if context::holds_circuit(address(circuit)) && (self.earlier_attempts == 0 || !circuit.is_open()) {
+        if context::holds_circuit(address(circuit)) && (self.attempt == 1 || !circuit.is_open()) {
             return Ok(());
         }
         let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(clock::now()), Ok);
         self.permits.ticket = ticket.ok();
-        ticket.map(drop).map_err(|retry_after| Refusal { kind: CircuitOpen, retry_after })
+        ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, retry_after))
     }
 
+    /// False if the attempt has to wait for them.
     #[inline(never)]
-    fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
-        let Some(limit) = self.rate_limit() else { return Ok(()) };
+    fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<bool, RejectionKind> {
+        let Some(limit) = self.rate_limit() else { return Ok(true) };
         match limit.take(self.cost, || self.deadline.min(context::cutoff()), waker) {
             Tokens::Taken => self.permits.has_tokens = true,
             Tokens::Queued(id, max_wait) => {
                 (self.phase, self.permits.waiter) = (Phase::Tokens, Some(id));
                 self.cutoff = self.deadline.min(clock::now() + max_wait);
             }
-            Tokens::Refused(retry_after) => return Err(Refusal { kind: RateLimited, retry_after }),
-            Tokens::Undefined => return Err(UnknownPolicy.into()),
+            Tokens::Refused(retry_after) => return Err(self.refuse(RateLimited, retry_after)),
+            Tokens::Undefined => return Err(UnknownPolicy),
         }
-        Ok(())
+        Ok(self.permits.has_tokens)
     }
 
     #[inline(never)]
-    fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Refusal> {
+    fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), RejectionKind> {
         let Some(bulkhead) = self.bulkhead() else { return Ok(()) };
         match bulkhead.acquire(context::lender(address(bulkhead)), waker) {
             Acquired::Slot(slot) => self.permits.slot = Some(slot),
@@ -136,7 +150,7 @@ impl Call {
                 (self.phase, self.permits.waiter) = (Phase::Slot, Some(id));
                 self.cutoff = self.deadline.min(clock::now() + max_wait);
             }
-            Acquired::Full => return Err(BulkheadFull.into()),
+            Acquired::Full => return Err(BulkheadFull),
         }
         Ok(())
     }
@@ -151,20 +165,21 @@ impl Call {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
+        self.wake_at = Time::NEVER;
         Poll::Ready(())
     }
 
-    fn poll_tokens(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_tokens(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
         let (Some(limit), Some(id)) = (self.rate_limit(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
         let taken = loop {
             match limit.collect(id, cx.waker()) {
                 Progress::Taken => break Ok(()),
-                Progress::Refused => break Err(RateLimited.into()),
+                Progress::Refused => break Err(RateLimited),
                 Progress::Waiting(due) => {
                     ready!(timer.poll_until(due.min(self.cutoff), cx));
                     if due >= self.cutoff {
                         let left = limit.leave(id, self.cost);
-                        break left.map_err(|retry_after| self.gave_up(Refusal { kind: RateLimited, retry_after }));
+                        break left.map_err(|retry_after| self.give_up(RateLimited, retry_after));
                     }
                 }
             }
@@ -173,7 +188,7 @@ impl Call {
         Poll::Ready(taken)
     }
 
-    fn poll_slot(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_slot(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
         let (Some(bulkhead), Some(id)) = (self.bulkhead(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
         let mut slot = bulkhead.collect(id, cx.waker());
         if slot.is_none() {
@@ -181,20 +196,24 @@ impl Call {
             slot = bulkhead.leave(id);
         }
         (self.permits.waiter, self.permits.slot) = (None, slot);
-        Poll::Ready(slot.map(drop).ok_or_else(|| self.gave_up(BulkheadFull.into())))
+        Poll::Ready(slot.map(drop).ok_or_else(|| self.give_up(BulkheadFull, None)))
     }
 
-    /// Why a wait in a queue ran out.
-    fn gave_up(&self, at_max_wait: Refusal) -> Refusal {
-        if self.cutoff == self.deadline { RejectionKind::DeadlineExceeded.into() } else { at_max_wait }
+    /// Ends a wait in a queue that has run out: at the deadline, or else as given.
+    fn give_up(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> RejectionKind {
+        if self.cutoff == self.deadline { DeadlineExceeded } else { self.refuse(kind, retry_after) }
+    }
+
+    fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> RejectionKind {
+        self.retry_after = Wait::new(retry_after);
+        kind
     }
 
     /// Starts the attempt's clock, if anything reads it. `now` is the time, if it is known.
     #[inline(always)]
     pub(super) fn start(&mut self, now: Option<Time>) {
         self.phase = Phase::Running;
-        let watched =
-            self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot.is_some_and(|s| s.measured);
+        let watched = self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot == Some(Slot::MEASURED);
         if now.is_some() || watched || self.streams {
             // Admitting a probe has run the listeners, whose time is not the body's.
             let known = now.filter(|_| !self.permits.ticket.is_some_and(Ticket::is_probe));
@@ -207,25 +226,21 @@ impl Call {
         let first_item = now.after(plan.stream.first_item.filter(|_| self.streams));
         self.started = now;
         self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);
-        self.wake_at = Time::NEVER;
-        match &plan.faults {
-            Some(faults) => {
-                self.phase = Phase::Delayed;
-                self.wake_at = now + faults.delay(&plan.account.hub.random).unwrap_or_default();
-            }
-            None => self.wake_at = self.hedge_due_after(now),
+        if let Some(faults) = &plan.faults {
+            self.phase = Phase::Delayed;
+            self.wake_at = now + faults.delay(&plan.account.hub.random).unwrap_or_default();
         }
+        self.hedge_at = self.hedge_due_after(now);
     }
 
     #[cold]
-    fn poll_faults(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), Refusal>> {
+    fn poll_faults(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
         if clock::now() < self.wake_at {
             return self.poll_cutoff(timer, cx).map(Err);
         }
-        self.phase = Phase::Running;
-        self.wake_at = self.hedge_due_after(self.started);
+        (self.phase, self.wake_at) = (Phase::Running, Time::NEVER);
         let plan = self.plan();
         let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.hub.random));
-        Poll::Ready(if fails { Err(RejectionKind::Injected.into()) } else { Ok(()) })
+        Poll::Ready(if fails { Err(Injected) } else { Ok(()) })
     }
 }

@@ -5,11 +5,12 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
-use super::call::{Call, Phase, Refusal};
+use super::call::{Call, Phase};
 use super::hedge::Hedges;
 use super::settle::Ended;
 use crate::classify::Verdict;
-use crate::rejection::Rejection;
+use crate::clock::{self, Time};
+use crate::rejection::{Rejection, RejectionKind};
 use crate::timer::Timer;
 
 pin_project! {
@@ -44,9 +45,9 @@ impl<Fut> Runner<Fut> {
     pub fn poll_hedge_due(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.project();
         match this.call.phase {
-            Phase::Idle => this.timer.poll_until(this.call.wake_at, cx),
-            // The running attempt has armed the timer for both.
-            Phase::Running if crate::clock::now() >= this.call.wake_at => Poll::Ready(()),
+            Phase::Idle => this.timer.poll_until(this.call.hedge_at, cx),
+            // An attempt that has started has armed the timer for its hedge too.
+            _ if this.call.hedge_at != Time::NEVER && clock::now() >= this.call.hedge_at => Poll::Ready(()),
             _ => Poll::Pending,
         }
     }
@@ -59,7 +60,7 @@ impl<Fut: Future> Runner<Fut> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         make: &mut impl FnMut() -> Fut,
-    ) -> Poll<Result<Fut::Output, Refusal>> {
+    ) -> Poll<Result<Fut::Output, RejectionKind>> {
         let mut this = self.project();
         let outcome = ready!(this.call.poll_attempt(this.timer, cx, |cx| {
             if this.body.is_none() {
@@ -75,7 +76,7 @@ impl<Fut: Future> Runner<Fut> {
 pin_project! {
     /// All the attempts of one call.
     pub(crate) struct Attempts<Fut> {
-        hedges: Hedges<Fut>,
+        hedges: Option<Box<Hedges<Fut>>>,
         #[pin]
         first: Runner<Fut>,
     }
@@ -85,7 +86,7 @@ impl<Fut> Attempts<Fut> {
     /// `body` is the first attempt's future, if that exists already.
     #[inline(always)]
     pub fn new(call: Call, body: Option<Fut>) -> Self {
-        Self { hedges: Hedges::default(), first: Runner::new(call, body) }
+        Self { hedges: None, first: Runner::new(call, body) }
     }
 
     #[inline(always)]
@@ -109,7 +110,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
     ) -> Poll<Ended<T, E>> {
         let mut this = self.project();
         if this.first.call.plan().hedge.is_some() {
-            return this.hedges.poll(this.first, cx, make, classify, reject);
+            return Hedges::poll(this.hedges, this.first, cx, make, classify, reject);
         }
         loop {
             let outcome = ready!(this.first.as_mut().poll(cx, &mut make));

@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use super::context::{self, Frame, Notes};
 use super::lanes::{Lanes, Lease};
@@ -10,7 +9,7 @@ use super::plan::{Binding, Plan};
 use super::tally::Counter;
 use crate::bulkhead::{Slot, Slots};
 use crate::circuit::{Breaker, Ticket};
-use crate::clock::Time;
+use crate::clock::{Time, Wait};
 use crate::family::{Choice, State};
 use crate::key::HashedKey;
 use crate::rate_limit::Limiter;
@@ -46,19 +45,6 @@ pub(crate) enum Repeat {
     Never,
 }
 
-/// Why the engine, and not the body, ended an attempt.
-#[derive(Clone, Copy, Debug)]
-pub struct Refusal {
-    pub(super) kind: RejectionKind,
-    pub(super) retry_after: Option<Duration>,
-}
-
-impl From<RejectionKind> for Refusal {
-    fn from(kind: RejectionKind) -> Self {
-        Self { kind, retry_after: None }
-    }
-}
-
 /// The states of the call's key, where the key splits them.
 #[derive(Clone)]
 pub(super) struct Members {
@@ -67,8 +53,24 @@ pub(super) struct Members {
     bulkhead: Choice<Slots>,
 }
 
+impl Members {
+    #[inline(always)]
+    fn of(key: &str, plan: &Plan) -> Self {
+        #[inline(always)]
+        fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
+            binding.as_ref().map_or(Choice::Whole, |binding| binding.family.choose(key, binding.named, max_keys))
+        }
+        let mut buffer = None;
+        let key = HashedKey::new(key, &mut buffer);
+        Self {
+            circuit: choose(&plan.states.circuit, key, plan.policy.max_keys),
+            rate_limit: choose(&plan.states.rate_limit, key, plan.policy.max_keys),
+            bulkhead: choose(&plan.states.bulkhead, key, plan.policy.max_keys),
+        }
+    }
+}
+
 /// What the current attempt holds. Each part is released once, by taking it.
-#[derive(Default)]
 pub(super) struct Permits {
     pub ticket: Option<Ticket>,
     pub has_tokens: bool,
@@ -78,29 +80,26 @@ pub(super) struct Permits {
     pub notes: Notes,
 }
 
+impl Permits {
+    #[inline(always)]
+    pub fn none() -> Self {
+        Self {
+            ticket: None,
+            has_tokens: false,
+            slot: None,
+            waiter: None,
+            notes: Notes { lent_as: None, tokens_used: 0 },
+        }
+    }
+}
+
 /// One call under a policy. It owns the permits, so it must be declared before the body's future, to outlive it.
+// In this order the fields that start as all ones, and those that start as zeros, are each one run of bytes, which the
+// compiler writes in place. Mixed, they are written aside and copied, and that stall is a fifth of a builder's call.
+#[repr(C)]
 pub struct Call {
-    pub(super) lease: Lease,
-    pub(super) members: Members,
-    pub(super) permits: Permits,
     pub(super) phase: Phase,
     pub(super) repeat: Repeat,
-    pub(super) cost: u32,
-    /// The attempts before the current one.
-    pub(super) earlier_attempts: u32,
-    /// When it was first polled, if its latency is measured.
-    pub(super) began: Time,
-    pub(super) deadline: Time,
-    /// When the current wait or attempt is cut short.
-    pub(super) cutoff: Time,
-    /// When the backoff or the injected delay ends, or the next hedge is due.
-    pub(super) wake_at: Time,
-    /// When the body started, if anything cares.
-    pub(super) started: Time,
-    /// When a held result began to arrive.
-    pub(super) responded: Time,
-    /// The last backoff, in nanoseconds.
-    pub(super) last_wait: u64,
     pub(super) has_fallback: bool,
     /// A success does not end the call: its result is still arriving.
     pub(super) holds: bool,
@@ -114,34 +113,60 @@ pub struct Call {
     pub(super) last_failed: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
     pub(super) excused: bool,
+    pub(super) members: Members,
+    pub(super) cost: u32,
+    /// The number of the current attempt, from 1.
+    pub(super) attempt: u32,
+    /// When it was first polled, if its latency is measured.
+    pub(super) began: Time,
+    pub(super) deadline: Time,
+    /// When the current wait or attempt is cut short.
+    pub(super) cutoff: Time,
+    /// When the backoff or the injected delay ends.
+    pub(super) wake_at: Time,
+    /// When the next hedge is due.
+    pub(super) hedge_at: Time,
+    /// When the body started, if anything cares.
+    pub(super) started: Time,
+    /// When a held result began to arrive.
+    pub(super) responded: Time,
+    /// The last backoff.
+    pub(super) last_wait: Wait,
+    /// That of the refusal which ends the call. It is not in the outcome, where it would have every success copied in
+    /// odd pieces, which stalls the processor for a third of the call.
+    pub(super) retry_after: Wait,
+    pub(super) lease: Lease,
+    pub(super) permits: Permits,
 }
 
 impl Lanes {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
-    #[inline]
+    #[inline(always)]
     pub fn call(&self) -> Call {
         Call::on(self.lease())
     }
 }
 
 impl Call {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on(lease: Lease) -> Self {
         Self {
             lease,
             members: Members { circuit: Choice::Whole, rate_limit: Choice::Whole, bulkhead: Choice::Whole },
-            permits: Permits::default(),
+            permits: Permits::none(),
             phase: Phase::New,
             repeat: Repeat::Always,
             cost: 1,
-            earlier_attempts: 0,
+            attempt: 1,
             began: Time::NEVER,
             deadline: Time::NEVER,
             cutoff: Time::NEVER,
             wake_at: Time::NEVER,
+            hedge_at: Time::NEVER,
             started: Time::NEVER,
             responded: Time::NEVER,
-            last_wait: 0,
+            last_wait: Wait::NONE,
+            retry_after: Wait::NONE,
             has_fallback: false,
             holds: false,
             streams: false,
@@ -155,18 +180,8 @@ impl Call {
     /// Uses the states of this key. Like the other setters, it is for a call that has not been polled.
     #[inline(always)]
     pub fn set_key(&mut self, key: &str) {
-        #[inline(always)]
-        fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
-            binding.as_ref().map_or(Choice::Whole, |binding| binding.family.choose(key, binding.named, max_keys))
-        }
         if self.phase == Phase::New {
-            let mut buffer = None;
-            let (key, plan) = (HashedKey::new(key, &mut buffer), &*self.lease);
-            self.members = Members {
-                circuit: choose(&plan.states.circuit, key, plan.policy.max_keys),
-                rate_limit: choose(&plan.states.rate_limit, key, plan.policy.max_keys),
-                bulkhead: choose(&plan.states.bulkhead, key, plan.policy.max_keys),
-            };
+            self.members = Members::of(key, &self.lease);
         }
     }
 
@@ -220,11 +235,6 @@ impl Call {
         self.plan().account.tally.add(counter);
     }
 
-    #[inline]
-    pub(super) fn attempt_number(&self) -> u32 {
-        self.earlier_attempts.saturating_add(1)
-    }
-
     /// Waits out any backoff, gets admitted, and runs `body` until it ends or is cut short.
     #[inline]
     pub fn attempt<'a, F: Future>(&'a mut self, body: Pin<&'a mut F>) -> Attempt<'a, F> {
@@ -237,7 +247,7 @@ impl Call {
         timer: &mut Timer,
         cx: &mut Context<'_>,
         body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<Result<T, Refusal>> {
+    ) -> Poll<Result<T, RejectionKind>> {
         if self.phase != Phase::Running {
             ready!(self.poll_admission(timer, cx))?;
         }
@@ -250,7 +260,7 @@ impl Call {
     #[inline(always)]
     pub(super) fn poll_body<T>(&mut self, cx: &mut Context<'_>, body: impl FnOnce(&mut Context<'_>) -> T) -> T {
         let frame = Frame {
-            attempt: self.attempt_number(),
+            attempt: self.attempt,
             metered: self.permits.has_tokens,
             cutoff: self.cutoff,
             circuit: self.circuit().map_or(0, address),
@@ -264,15 +274,19 @@ impl Call {
         poll
     }
 
-    /// Ready once the running attempt's time is up. It also wakes the task at `wake_at`.
+    /// Ready once the running attempt's time is up. It also wakes the task at `wake_at` and `hedge_at`.
     #[inline]
-    pub(super) fn poll_cutoff(&self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Refusal> {
-        ready!(timer.poll_until(self.cutoff.min(self.wake_at), cx));
-        if self.wake_at < self.cutoff {
+    pub(super) fn poll_cutoff(&self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<RejectionKind> {
+        let earliest = self.cutoff.min(self.wake_at).min(self.hedge_at);
+        ready!(timer.poll_until(earliest, cx));
+        if earliest < self.cutoff {
             return Poll::Pending;
         }
-        let kind = if self.cutoff == self.deadline { RejectionKind::DeadlineExceeded } else { RejectionKind::TimedOut };
-        Poll::Ready(kind.into())
+        Poll::Ready(if self.cutoff == self.deadline {
+            RejectionKind::DeadlineExceeded
+        } else {
+            RejectionKind::TimedOut
+        })
     }
 }
 
@@ -304,7 +318,7 @@ pub struct Attempt<'a, F> {
 }
 
 impl<F: Future> Future for Attempt<'_, F> {
-    type Output = Result<F::Output, Refusal>;
+    type Output = Result<F::Output, RejectionKind>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {

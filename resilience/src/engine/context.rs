@@ -24,20 +24,19 @@ pub(super) struct Frame {
 }
 
 /// What the body leaves for its attempt.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Notes {
     pub lent_as: Option<LenderId>,
-    pub tokens_used: Option<u32>,
+    /// The cost, unless the body has said otherwise.
+    pub tokens_used: u32,
 }
 
-const EMPTY: Frame = Frame {
-    attempt: 0,
-    metered: false,
-    cutoff: Time::NEVER,
-    circuit: 0,
-    bulkhead: 0,
-    notes: Notes { lent_as: None, tokens_used: None },
-};
+impl Notes {
+    pub const NONE: Self = Self { lent_as: None, tokens_used: 0 };
+}
+
+const EMPTY: Frame =
+    Frame { attempt: 0, metered: false, cutoff: Time::NEVER, circuit: 0, bulkhead: 0, notes: Notes::NONE };
 
 /// The attempt number of a frame that only sets a cutoff, outside any attempt.
 const NO_ATTEMPT: u32 = u32::MAX;
@@ -50,7 +49,7 @@ struct Top {
     circuit: Cell<usize>,
     bulkhead: Cell<usize>,
     lent_as: Cell<Option<LenderId>>,
-    tokens_used: Cell<Option<u32>>,
+    tokens_used: Cell<u32>,
 }
 
 impl Top {
@@ -92,7 +91,7 @@ thread_local! {
             circuit: Cell::new(0),
             bulkhead: Cell::new(0),
             lent_as: Cell::new(None),
-            tokens_used: Cell::new(None),
+            tokens_used: Cell::new(0),
         }
     };
     static BELOW: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
@@ -129,7 +128,7 @@ impl Drop for Entered<'_> {
 /// Runs `code` as if in a call that ends at `cutoff`. The caller does the cutting.
 #[cfg(feature = "tonic")]
 pub(crate) fn within<R>(cutoff: Time, code: impl FnOnce() -> R) -> R {
-    let mut notes = Notes::default();
+    let mut notes = Notes::NONE;
     let _entered = enter(Frame { attempt: attempt().unwrap_or(NO_ATTEMPT), cutoff, ..EMPTY }, &mut notes);
     code()
 }
@@ -216,5 +215,5 @@ pub fn remaining() -> Option<Duration> {
 /// }
 /// ```
 pub fn settle_cost(used: u32) {
-    search(|frame| frame.metered.then(|| frame.notes.tokens_used = Some(used)));
+    search(|frame| frame.metered.then(|| frame.notes.tokens_used = used));
 }

@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use super::attempts::Runner;
-use super::call::{Call, Phase, Refusal, Repeat};
+use super::call::{Call, Phase, Repeat};
 use super::settle::{Ended, Judgement};
 use super::tally::Counter;
 use crate::classify::{Health, Verdict};
@@ -12,21 +12,12 @@ use crate::clock::{self, Time};
 use crate::event::Event;
 use crate::rejection::{Rejection, RejectionKind};
 
-/// A call's extra attempts. Nothing is allocated until one starts.
+/// A call's extra attempts.
 pub(super) struct Hedges<Fut> {
     running: Vec<Hedge<Fut>>,
     started: u32,
-    /// When the next is due, once one has been.
-    next: Option<Time>,
     /// The server has asked for a wait, so no more may start.
     stopped: bool,
-}
-
-impl<Fut> Default for Hedges<Fut> {
-    #[inline(always)]
-    fn default() -> Self {
-        Self { running: Vec::new(), started: 0, next: None, stopped: false }
-    }
 }
 
 struct Hedge<Fut> {
@@ -61,8 +52,27 @@ impl<Fut> Drop for Pass<'_, Fut> {
 }
 
 impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
+    /// Polls all the attempts of a call. `kept` stays empty until there is something to keep, so that other calls
+    /// neither allocate nor have anything to drop.
     #[inline(never)]
     pub fn poll(
+        kept: &mut Option<Box<Self>>,
+        first: Pin<&mut Runner<Fut>>,
+        cx: &mut Context<'_>,
+        make: impl FnMut() -> Fut,
+        classify: impl FnMut(&Result<T, E>) -> Verdict,
+        reject: impl FnOnce(Rejection) -> E,
+    ) -> Poll<Ended<T, E>> {
+        let mut fresh = Self { running: Vec::new(), started: 0, stopped: false };
+        let poll = kept.as_deref_mut().unwrap_or(&mut fresh).pass(first, cx, make, classify, reject);
+        // With none started, whatever stops hedging also ends the call.
+        if fresh.started > 0 {
+            *kept = Some(Box::new(fresh));
+        }
+        poll
+    }
+
+    fn pass(
         &mut self,
         first: Pin<&mut Runner<Fut>>,
         cx: &mut Context<'_>,
@@ -77,9 +87,10 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
             if position > 0
                 && let Err(refusal) = hedges.running[position - 1].launch()
             {
-                hedges.running.remove(position - 1);
+                let retry_after = hedges.running.remove(position - 1).runner.call.retry_after;
                 if hedges.are_all_over(&first.call) {
                     // Like a retry that is refused after its backoff.
+                    first.as_mut().call().retry_after = retry_after;
                     return Poll::Ready(first.as_mut().call().settle_last(Err(refusal), classify, reject));
                 }
                 last -= 1;
@@ -97,7 +108,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
             }
             if position == 0 { position = 1 } else { last -= 1 }
         }
-        if hedges.poll_due(first.as_mut(), cx).is_ready() {
+        if first.as_mut().poll_hedge_due(cx).is_ready() {
             hedges.start(first.as_mut().call(), cx);
         }
         Poll::Pending
@@ -105,32 +116,6 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
 
     fn are_all_over(&self, first: &Call) -> bool {
         first.phase == Phase::Idle && self.running.is_empty()
-    }
-
-    /// Ready once the next hedge is due.
-    fn poll_due(&self, mut first: Pin<&mut Runner<Fut>>, cx: &mut Context<'_>) -> Poll<()> {
-        if first.call.phase == Phase::Delayed {
-            // An injected delay has `wake_at`, and shares the timer.
-            let due = self.next.unwrap_or_else(|| first.call.hedge_due_after(first.call.started));
-            let first = first.project();
-            if clock::now() >= due {
-                return Poll::Ready(());
-            }
-            return if due < first.call.wake_at.min(first.call.cutoff) {
-                first.timer.poll_until(due, cx)
-            } else {
-                Poll::Pending
-            };
-        }
-        match self.next {
-            Some(next) if next != first.call.wake_at => {
-                // The timer is armed for it in the next pass.
-                first.as_mut().call().wake_at = next;
-                cx.waker().wake_by_ref();
-                Poll::Pending
-            }
-            _ => first.poll_hedge_due(cx),
-        }
     }
 
     /// Takes the outcome of a hedge, or else of the first attempt. If it ends the call: whether the fallback runs.
@@ -168,31 +153,32 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
         let max = first.plan().hedge.as_ref().map_or(0, |hedge| hedge.max);
         let wanted = |hedges: &Self| hedges.started < max && !hedges.stopped;
         if wanted(self)
-            && let Some(call) = first.hedge(self.started + 1, now)
+            && let Some(call) = first.hedge(self.started.saturating_add(2), now)
         {
             self.started += 1;
             self.running.push(Hedge { runner: Box::pin(Runner::new(call, None)), futile: false });
         }
-        self.next = Some(if wanted(self) { first.hedge_due_after(now) } else { Time::NEVER });
+        first.hedge_at = if wanted(self) { first.hedge_due_after(now) } else { Time::NEVER };
+        // The next pass launches it, and arms the timer for the one after.
         cx.waker().wake_by_ref();
     }
 }
 
 impl<Fut> Hedge<Fut> {
     /// Starts the attempt, unless it has started. Since it was admitted, the circuit may have opened.
-    fn launch(&mut self) -> Result<(), Refusal> {
+    fn launch(&mut self) -> Result<(), RejectionKind> {
         let call = self.runner.as_mut().call();
         if call.has_started() {
             return Ok(());
         }
         let now = clock::now();
         if now >= call.deadline {
-            return Err(RejectionKind::DeadlineExceeded.into());
+            return Err(RejectionKind::DeadlineExceeded);
         }
         call.take_permits(None)?;
         call.start(Some(now));
         call.count(Counter::Hedge);
-        call.emit(|policy| Event::Hedge { policy, attempt: call.attempt_number() });
+        call.emit(|policy| Event::Hedge { policy, attempt: call.attempt });
         self.futile = true;
         Ok(())
     }
@@ -207,7 +193,7 @@ impl Call {
     }
 
     /// An extra attempt, already admitted.
-    fn hedge(&mut self, earlier_attempts: u32, now: Time) -> Option<Self> {
+    fn hedge(&mut self, attempt: u32, now: Time) -> Option<Self> {
         self.mark_eventful();
         // A half-open circuit refuses calls, so a probe is never hedged.
         let clear = self.circuit().is_none_or(|circuit| circuit.refuses_nothing());
@@ -215,7 +201,7 @@ impl Call {
             return None;
         }
         let mut hedge = self.sibling();
-        (hedge.is_hedge, hedge.phase, hedge.earlier_attempts) = (true, Phase::Tokens, earlier_attempts);
+        (hedge.is_hedge, hedge.phase, hedge.attempt) = (true, Phase::Tokens, attempt);
         hedge.take_permits(None).ok()?;
         Some(hedge)
     }

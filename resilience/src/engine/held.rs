@@ -2,11 +2,11 @@
 
 use std::task::{Context, Poll, ready};
 
-use super::call::{Call, Phase};
+use super::call::{Call, Permits, Phase};
 use super::settle::Judgement;
 use crate::classify::Verdict;
 use crate::clock::{self, Time};
-use crate::rejection::Rejection;
+use crate::rejection::{Rejection, RejectionKind};
 use crate::timer::Timer;
 
 impl Call {
@@ -26,7 +26,7 @@ impl Call {
         let held = self.holds && judgement.verdict.is_success() && !judgement.is_error;
         if held {
             self.heed_hint(judgement.verdict);
-            (self.responded, self.cutoff, self.wake_at) = (clock::now(), self.deadline, Time::NEVER);
+            (self.responded, self.cutoff) = (clock::now(), self.deadline);
         }
         held
     }
@@ -42,10 +42,10 @@ impl Call {
 
     /// Moves a sibling's running attempt here, and leaves it finished.
     pub(super) fn take_over(&mut self, from: &mut Self) {
-        self.permits = std::mem::take(&mut from.permits);
+        self.permits = std::mem::replace(&mut from.permits, Permits::none());
         self.phase = std::mem::replace(&mut from.phase, Phase::Finished);
         (self.started, self.responded, self.cutoff) = (from.started, from.responded, from.cutoff);
-        self.earlier_attempts = from.earlier_attempts;
+        self.attempt = from.attempt;
     }
 }
 
@@ -89,7 +89,7 @@ impl Held {
         let call = &mut self.call.0;
         // A source that is always ready would never meet the timer.
         if call.deadline != Time::NEVER && clock::now() >= call.deadline {
-            return Poll::Ready(Err(Cut(crate::RejectionKind::DeadlineExceeded.into())));
+            return Poll::Ready(Err(Cut(RejectionKind::DeadlineExceeded)));
         }
         if let Poll::Ready(part) = call.poll_body(cx, next) {
             (self.waiting, call.cutoff) = (false, call.deadline);
@@ -121,4 +121,4 @@ impl Held {
 }
 
 /// A held call's time has run out.
-pub(crate) struct Cut(super::call::Refusal);
+pub(crate) struct Cut(RejectionKind);

@@ -29,10 +29,10 @@ thread_local! {
     static SPARES: [Cell<Option<Arc<Lane>>>; SPARE_SLOTS] = const { [const { Cell::new(None) }; SPARE_SLOTS] };
 }
 
-/// Returns what was in the version's slot. A thread that is being torn down keeps nothing.
+/// Exchanges `lane` with what is in the version's slot. A thread that is being torn down has no slots.
 #[inline(always)]
-fn swap_spare(version: u64, lane: Option<Arc<Lane>>) -> Option<Arc<Lane>> {
-    SPARES.try_with(|spares| spares[version as usize % SPARE_SLOTS].replace(lane)).ok()?
+fn swap_spare(version: u64, lane: &mut Option<Arc<Lane>>) {
+    let _ = SPARES.try_with(|spares| *lane = spares[version as usize % SPARE_SLOTS].replace(lane.take()));
 }
 
 /// A call's hold on its plan. It is `None` only while it is dropped.
@@ -51,14 +51,11 @@ impl Deref for Lease {
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(evicted) = self.0.take().and_then(|lane| swap_spare(lane.version, Some(lane))) {
-            release(evicted);
+        if let Some(lane) = &self.0 {
+            swap_spare(lane.version, &mut self.0);
         }
     }
 }
-
-#[inline(never)]
-fn release(_: Arc<Lane>) {}
 
 pub(crate) struct Lanes {
     /// Unique among all plans, and changed under the lock. Relaxed: the plan itself is only read under the lock.
@@ -90,13 +87,14 @@ impl Lanes {
         *current = plan;
         let retired = self.version.swap(next_version(), Ordering::Relaxed);
         drop(current);
-        swap_spare(retired, None);
+        swap_spare(retired, &mut None);
     }
 
     #[inline(always)]
     pub(super) fn lease(&self) -> Lease {
-        let version = self.version.load(Ordering::Relaxed);
-        Lease(Some(match swap_spare(version, None) {
+        let (version, mut spare) = (self.version.load(Ordering::Relaxed), None);
+        swap_spare(version, &mut spare);
+        Lease(Some(match spare {
             Some(spare) if spare.version == version => spare,
             other => self.own_lane(version, other),
         }))
@@ -118,6 +116,6 @@ impl Lanes {
 impl Drop for Lanes {
     /// Other threads' spares are out of reach, but a program with one thread keeps nothing of a policy that is gone.
     fn drop(&mut self) {
-        swap_spare(self.version.load(Ordering::Relaxed), None);
+        swap_spare(self.version.load(Ordering::Relaxed), &mut None);
     }
 }

@@ -68,6 +68,13 @@ pub(crate) struct Bindings {
     pub bulkhead: Option<Binding<Slots>>,
 }
 
+impl Bindings {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.circuit.is_none() && self.rate_limit.is_none() && self.bulkhead.is_none()
+    }
+}
+
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub account: Arc<Account>,
@@ -84,6 +91,8 @@ pub(crate) struct Plan {
     pub undefined: Option<Arc<str>>,
     /// Whether a call has anything to do as it begins, or an attempt as it starts, beyond taking its permits.
     pub has_extras: bool,
+    /// Whether it has neither extras nor states, so that a first attempt just runs.
+    pub is_bare: bool,
 }
 
 impl Plan {
@@ -100,13 +109,15 @@ impl Plan {
         if measured {
             account.latency.get_or_init(|| Box::new(Histogram::new()));
         }
+        let has_extras = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
         Self {
+            is_bare: !has_extras && states.is_empty(),
             account,
             states,
             allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
-            has_extras: timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some(),
+            has_extras,
             undefined: undefined.map(Arc::from),
             policy,
             retry,

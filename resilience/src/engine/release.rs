@@ -1,10 +1,9 @@
 //! Gives back what an attempt holds: its place in a queue, its ticket, its tokens and its slot.
 
 use super::call::{Call, Phase};
-use super::context::Notes;
 use super::settle::Judgement;
 use super::tally::Counter;
-use crate::bulkhead::Measurement;
+use crate::bulkhead::{Measurement, Slot};
 use crate::circuit::{Sample, Ticket};
 use crate::classify::{Health, Verdict};
 use crate::clock::{self, Time};
@@ -38,7 +37,9 @@ impl Call {
 
     #[inline(always)]
     pub(super) fn hand_in_ticket(&mut self, health: Health) {
-        let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), self.circuit()) else { return };
+        let Some(ticket) = self.permits.ticket else { return };
+        self.permits.ticket = None;
+        let Some(circuit) = self.circuit() else { return };
         let plain_success = health == Health::Success && !ticket.is_timed();
         if !(plain_success && circuit.count_success(ticket, Stripe::current(), clock::soon())) {
             self.report(ticket, health, health != Health::Unknown);
@@ -62,14 +63,18 @@ impl Call {
     /// Frees the slot and settles the tokens. `overloaded` is what the attempt showed, if it showed anything.
     #[inline(always)]
     pub(super) fn free(&mut self, overloaded: Option<bool>) {
-        if std::mem::take(&mut self.permits.has_tokens) {
+        if self.permits.has_tokens {
+            self.permits.has_tokens = false;
             self.settle_tokens();
         }
-        if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), self.bulkhead()) {
-            let measurement = if slot.measured { self.measure(overloaded) } else { None };
-            bulkhead.release(slot, self.permits.notes.lent_as, Stripe::current(), measurement);
+        if let Some(slot) = self.permits.slot {
+            self.permits.slot = None;
+            let lent_as = self.permits.notes.lent_as.take();
+            let measurement = if slot == Slot::MEASURED { self.measure(overloaded) } else { None };
+            if let Some(bulkhead) = self.bulkhead() {
+                bulkhead.release(slot, lent_as, Stripe::current(), measurement);
+            }
         }
-        self.permits.notes = Notes::default();
     }
 
     fn measure(&self, overloaded: Option<bool>) -> Option<Measurement> {
@@ -79,8 +84,10 @@ impl Call {
 
     #[inline]
     fn settle_tokens(&self) {
-        let used = if self.has_started() { self.permits.notes.tokens_used } else { Some(0) };
-        if let (Some(used), Some(limit)) = (used, self.rate_limit()) {
+        let used = if self.has_started() { self.permits.notes.tokens_used } else { 0 };
+        if used != self.cost
+            && let Some(limit) = self.rate_limit()
+        {
             limit.settle(self.cost, used);
         }
     }

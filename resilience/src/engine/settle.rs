@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::call::{Call, Phase, Refusal, Repeat};
+use super::call::{Call, Phase, Repeat};
 use super::context;
 use super::plan::Binding;
 use super::tally::{Counter, StopReason};
 use crate::circuit::Ticket;
 use crate::classify::{Health, Verdict};
-use crate::clock::{self, Time};
+use crate::clock::{self, Time, Wait};
 use crate::event::Event;
 use crate::family::State;
 use crate::options::{DEFAULT_MAX_DELAY, RetrySettings};
@@ -17,7 +17,7 @@ use crate::rejection::{Rejection, RejectionKind};
 use crate::retry;
 
 /// The body's result, or why there is none.
-pub(super) type Outcome<T, E> = Result<Result<T, E>, Refusal>;
+pub(super) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
 
 /// How a call ended.
 pub struct Ended<T, E> {
@@ -41,7 +41,7 @@ impl<T, E> Ended<T, E> {
 #[derive(Clone, Copy)]
 pub(super) struct Judgement {
     pub verdict: Verdict,
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<RejectionKind>,
     pub is_error: bool,
 }
 
@@ -88,8 +88,8 @@ impl Call {
     }
 
     #[inline]
-    pub(super) fn judge_refusal(&self, refusal: Refusal) -> Judgement {
-        let verdict = match refusal.kind {
+    pub(super) fn judge_refusal(&self, refusal: RejectionKind) -> Judgement {
+        let verdict = match refusal {
             _ if !self.has_started() || self.excused => Verdict::refused(),
             RejectionKind::DeadlineExceeded => Verdict::fatal(),
             _ => Verdict::transient(),
@@ -153,10 +153,9 @@ impl Call {
 
         self.free_after(judgement);
         self.count(Counter::Retry);
-        let attempt = self.attempt_number();
-        self.emit(|policy| Event::Retry { policy, attempt, wait });
-        (self.phase, self.earlier_attempts) = (Phase::Failed, attempt);
-        (self.wake_at, self.last_wait) = (now + wait, clock::nanos(wait));
+        self.emit(|policy| Event::Retry { policy, attempt: self.attempt, wait });
+        (self.phase, self.attempt) = (Phase::Failed, self.attempt.saturating_add(1));
+        (self.wake_at, self.last_wait) = (now + wait, Wait::new(Some(wait)));
         None
     }
 
@@ -164,7 +163,7 @@ impl Call {
     pub(super) fn record(&mut self, judgement: Judgement) {
         self.mark_eventful();
         if let Some(refusal) = judgement.refusal {
-            let (rejection, timed_out) = (|| self.rejection(refusal), refusal.kind.is_timeout());
+            let (rejection, timed_out) = (|| self.rejection(refusal), refusal.is_timeout());
             self.emit(|policy| match timed_out {
                 true => Event::TimedOut { policy, rejection: rejection() },
                 false => Event::Rejected { policy, rejection: rejection() },
@@ -197,13 +196,13 @@ impl Call {
             return None;
         }
         let now = clock::now();
-        let affordable = self.note_failure(self.earlier_attempts > 0, now);
+        let affordable = self.note_failure(self.attempt > 1, now);
         if !verdict.is_retryable() {
             return None;
         }
-        let (last, random) = (Duration::from_nanos(self.last_wait), &self.plan().account.hub.random);
-        let reason = match retry::wait(retry, self.attempt_number(), last, verdict.hint, random) {
-            _ if self.earlier_attempts >= retry.max => StopReason::Exhausted,
+        let (last, random) = (self.last_wait.get().unwrap_or_default(), &self.plan().account.hub.random);
+        let reason = match retry::wait(retry, self.attempt, last, verdict.hint, random) {
+            _ if self.attempt > retry.max => StopReason::Exhausted,
             _ if !(self.may_repeat(verdict) && (retry.idempotent || verdict.not_sent)) => StopReason::NotRepeatable,
             _ if self.circuit().is_some_and(|circuit| circuit.is_open()) => StopReason::CircuitOpen,
             _ if !affordable => StopReason::Budget,
@@ -233,7 +232,7 @@ impl Call {
         self.free_after(judgement);
         self.phase = Phase::Finished;
         self.count_end(match judgement.refusal {
-            Some(refusal) => Counter::Rejected(refusal.kind),
+            Some(refusal) => Counter::Rejected(refusal),
             None if judgement.verdict.is_success() => Counter::Succeeded,
             None => Counter::Failed,
         });
@@ -271,15 +270,14 @@ impl Call {
     pub(super) fn cancel(&mut self) {
         match self.phase {
             Phase::New => {}
-            Phase::Polling if !self.is_hedge => {
+            Phase::Polling => {
                 self.conclude(Judgement { verdict: Verdict::fatal(), refusal: None, is_error: false });
             }
             _ => {
-                let health = if self.phase == Phase::Polling { Health::Failure } else { Health::Unknown };
                 self.mark_eventful();
                 if let Some(ticket) = self.permits.ticket.take() {
                     // A call that is dropped may have been slow. A hedge's loser says nothing at all.
-                    self.report(ticket, health, !self.is_hedge);
+                    self.report(ticket, Health::Unknown, !self.is_hedge);
                 }
                 self.abandon_attempt();
                 if !self.is_hedge {
@@ -303,18 +301,18 @@ impl Call {
     }
 
     #[inline(never)]
-    pub(super) fn rejection(&self, refusal: Refusal) -> Rejection {
+    pub(super) fn rejection(&self, refusal: RejectionKind) -> Rejection {
         fn name<S: State>(binding: &Option<Binding<S>>) -> Option<&Arc<str>> {
             binding.as_ref().map(|binding| &binding.name)
         }
         let plan = self.plan();
-        let culprit = match refusal.kind {
+        let culprit = match refusal {
             RejectionKind::CircuitOpen => name(&plan.states.circuit),
             RejectionKind::BulkheadFull => name(&plan.states.bulkhead),
             RejectionKind::RateLimited => name(&plan.states.rate_limit),
             RejectionKind::UnknownPolicy => plan.undefined.as_ref().or(name(&plan.states.rate_limit)),
             _ => None,
         };
-        Rejection::new(refusal.kind, culprit.unwrap_or(&plan.account.name).clone(), refusal.retry_after)
+        Rejection::new(refusal, culprit.unwrap_or(&plan.account.name).clone(), self.retry_after.get())
     }
 }

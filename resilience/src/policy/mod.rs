@@ -59,7 +59,7 @@ impl Policy {
     ///
     /// The error type needs [`Classify`](crate::Classify) or [`Run::classify`], and `From<Rejection>` or
     /// [`Run::on_reject`].
-    #[inline]
+    #[inline(always)]
     pub fn run<F, Fut, T, E>(&self, operation: F) -> Run<F>
     where
         F: FnMut() -> Fut,
@@ -69,7 +69,7 @@ impl Policy {
     }
 
     /// Runs one future, which is never retried or hedged.
-    #[inline]
+    #[inline(always)]
     pub fn run_once<Fut, T, E>(&self, future: Fut) -> Run<Once<Fut>>
     where
         Fut: Future<Output = Result<T, E>>,

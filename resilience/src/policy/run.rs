@@ -1,5 +1,6 @@
 //! The future of one call.
 
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -57,9 +58,12 @@ where
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     #[inline(always)]
-    pub fn key(mut self, key: impl AsRef<str>) -> Self {
-        self.attempts.call_mut().set_key(key.as_ref());
-        self
+    pub fn key(self, key: impl AsRef<str>) -> Self {
+        let key = key.as_ref();
+        // If unwinding could drop the call here, the compiler would build it in one place and copy it to another.
+        let mut run = ManuallyDrop::new(self);
+        run.attempts.call_mut().set_key(key);
+        ManuallyDrop::into_inner(run)
     }
 
     /// Sets the tokens that each attempt takes from the rate limit. Default: 1.

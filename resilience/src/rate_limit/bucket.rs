@@ -5,6 +5,9 @@ use std::time::Duration;
 use crate::clock::{Time, nanos};
 use crate::options::RateLimitSettings;
 
+/// A ration is what this many nanoseconds produce.
+const RATION: i128 = 1_000_000;
+
 /// Amounts are in tokens times the nanoseconds of `per`, so that each nanosecond adds exactly `rate`.
 #[derive(Clone, Copy)]
 pub(super) struct Bucket {
@@ -68,6 +71,20 @@ impl Bucket {
         let taken = self.level >= amount && self.pause == 0;
         self.level -= if taken { amount } else { 0 };
         taken
+    }
+
+    #[inline]
+    pub fn is_worth_rationing(&self) -> bool {
+        RATION * self.rate >= 4 * self.token
+    }
+
+    /// The tokens that may go into a ration.
+    pub fn ration(&self) -> u64 {
+        (self.level.clamp(0, RATION * self.rate) / self.token) as u64
+    }
+
+    pub fn updated(&self) -> Time {
+        self.updated
     }
 
     /// The time until the bucket has given out this many tokens. During a pause it only fills.

@@ -1,11 +1,13 @@
 //! The rate limit: a token bucket with a fair queue.
 //!
 //! No task refills the bucket. Whoever touches it brings it up to date and serves the waiters that are due, in order.
-//! The oldest waiter sleeps until its own tokens are due, so someone always does.
+//! The oldest waiter sleeps until its own tokens are due, so someone always does. While calls come thick and fast and
+//! nobody waits, most of them take from a [`Ration`] instead.
 
 mod bucket;
 #[cfg(test)]
 mod models;
+mod ration;
 #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
 mod stock;
 
@@ -14,6 +16,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use bucket::Bucket;
+use ration::Ration;
 use stock::Stock;
 #[cfg(feature = "redis")]
 pub(crate) use stock::{TopUp, Usage, at_lower_rate};
@@ -22,9 +25,12 @@ use crate::clock::{self, Time};
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{Options, RateLimitSettings};
-use crate::sync::{Deferred, Mutex, Queue, WaiterId, Wakers};
+use crate::sync::{Deferred, Mutex, MutexGuard, Queue, WaiterId, Wakers};
 
-pub(crate) struct Limiter(Mutex<Locked>);
+pub(crate) struct Limiter {
+    ration: Ration,
+    locked: Mutex<Locked>,
+}
 
 struct Locked {
     settings: Arc<RateLimitSettings>,
@@ -36,6 +42,8 @@ struct Locked {
     queue: Queue<u32, bool>,
     /// The sum of the waiters' costs.
     queued_cost: u64,
+    /// The size of the ration that is out.
+    rationed: u64,
 }
 
 pub(crate) enum Tokens {
@@ -66,7 +74,14 @@ pub(crate) struct Status {
 impl Limiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
-        Self(Mutex::new(Locked { settings, bucket, stock: None, queue: Queue::new(), queued_cost: 0 }))
+        let locked = Locked { settings, bucket, stock: None, queue: Queue::new(), queued_cost: 0, rationed: 0 };
+        Self { ration: Ration::default(), locked: Mutex::new(locked) }
+    }
+
+    /// Takes tokens if that needs no lock.
+    #[inline]
+    pub fn take_rationed(&self, cost: u32) -> bool {
+        self.ration.take(cost)
     }
 
     /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
@@ -75,6 +90,10 @@ impl Limiter {
         self.update(&mut Wakers::default(), |locked, now, _| {
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
             if locked.queue.len() == 0 && take(bucket, &mut locked.stock, cost) {
+                if bucket.is_worth_rationing() {
+                    let in_stock = locked.stock.as_ref().map_or(u64::MAX, |stock| stock.whole_tokens());
+                    locked.rationed = self.ration.offer(|| bucket.ration().min(in_stock));
+                }
                 return Tokens::Taken;
             }
             if !bucket.can_ever_hold(cost) {
@@ -138,7 +157,7 @@ impl Limiter {
 
     /// `None` while nothing defines the rate.
     pub fn status(&self) -> Option<Status> {
-        let locked = self.0.lock();
+        let locked = self.lock();
         let (now, tokens, stock) = (clock::now(), locked.preview()?.tokens(), locked.stock.as_ref());
         Some(Status {
             tokens: stock.map_or(tokens, |stock| stock.level_at(now).min(tokens)),
@@ -147,11 +166,23 @@ impl Limiter {
         })
     }
 
+    /// Ends any ration, so that the bucket and the stock hold what they say.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Locked> {
+        let mut locked = self.locked.lock();
+        if locked.rationed > 0 {
+            let (left, tick) = self.ration.end();
+            let spent = std::mem::take(&mut locked.rationed) - left;
+            locked.charge(spent as i64, tick.min(clock::now()));
+        }
+        locked
+    }
+
     /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
     /// would turn it back and have the same time paid twice.
     #[inline]
     fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R) -> R {
-        let mut locked = self.0.lock();
+        let mut locked = self.lock();
         let now = clock::now();
         let awaited = locked.queue.len() > 0;
         if let Some(bucket) = &mut locked.bucket {
@@ -202,6 +233,19 @@ impl Locked {
         Some(bucket)
     }
 
+    /// Takes tokens that were spent from a ration no later than `time`.
+    fn charge(&mut self, tokens: i64, time: Time) {
+        let Some(bucket) = &mut self.bucket else { return };
+        // A reader may be on another clock, which must not turn ours back.
+        let time = time.max(bucket.updated());
+        bucket.advance(time, false);
+        bucket.adjust(-tokens);
+        if let Some(stock) = &mut self.stock {
+            stock.advance(time);
+            stock.adjust(-tokens);
+        }
+    }
+
     /// Whether anyone was served.
     fn serve(&mut self, wakers: &mut Wakers) -> bool {
         let before = self.queue.len();
@@ -241,7 +285,7 @@ impl State for Limiter {
     }
 
     fn for_key(&self, _: bool) -> Self {
-        Self::create(self.0.lock().settings.clone())
+        Self::create(self.lock().settings.clone())
     }
 
     fn configure(&self, settings: &Arc<RateLimitSettings>, later: &mut Deferred) {
@@ -259,6 +303,6 @@ impl State for Limiter {
     }
 
     fn is_idle(&self, _: Time) -> bool {
-        self.0.lock().preview().is_none_or(|bucket| bucket.is_rested())
+        self.lock().preview().is_none_or(|bucket| bucket.is_rested())
     }
 }

@@ -23,7 +23,7 @@ fn limiter(burst: u32) -> Arc<Limiter> {
 }
 
 fn take(limiter: &Limiter, cost: u32) -> bool {
-    matches!(limiter.take(cost, || Time::NEVER, None), Tokens::Taken)
+    limiter.take_rationed(cost) || matches!(limiter.take(cost, || Time::NEVER, None), Tokens::Taken)
 }
 
 #[derive(Default)]
@@ -146,5 +146,46 @@ fn a_reload_that_keeps_the_quota_loses_none_of_a_top_up_that_races_with_it() {
         limiter.configure(&shared_settings(100), &mut Deferred::default());
         fleet.join().unwrap();
         assert!(take(&limiter, 25 + 50) && !take(&limiter, 1));
+    });
+}
+
+/// Runs a model, on a clock that stands still, of a limit whose last 2 tokens are out as a ration.
+fn rationed(model: fn(Arc<Limiter>)) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let _clock = runtime.enter();
+    loom::model(move || {
+        let fast = RateLimitSettings { rate: Some(10), per: Duration::from_millis(1), ..(*settings(4)).clone() };
+        let limiter = Arc::new(Limiter::create(Arc::new(fast)));
+        assert!(take(&limiter, 1) && take(&limiter, 1) && limiter.locked.lock().rationed == 2);
+        model(limiter);
+    });
+}
+
+#[test]
+fn a_rationed_token_goes_to_one_of_a_caller_with_the_lock_and_one_without() {
+    rationed(|limiter| {
+        let small = spawn(&limiter, |limiter| take(limiter, 1));
+        let large = matches!(limiter.take(2, || Time::NEVER, None), Tokens::Taken);
+        assert_ne!(small.join().unwrap(), large);
+        assert_eq!(limiter.status().unwrap().tokens, if large { 0.0 } else { 1.0 });
+    });
+}
+
+#[test]
+fn a_reader_that_ends_a_ration_costs_its_callers_no_token() {
+    rationed(|limiter| {
+        let callers = [(); 2].map(|()| spawn(&limiter, |limiter| take(limiter, 1)));
+        limiter.status();
+        assert_eq!(callers.map(|caller| caller.join().unwrap()), [true, true]);
+        assert!(!take(&limiter, 1));
+    });
+}
+
+#[test]
+fn a_rationed_token_is_taken_while_another_thread_holds_the_lock() {
+    rationed(|limiter| {
+        let _locked = limiter.locked.lock();
+        // Loom fails the model if this would wait for ever.
+        assert!(spawn(&limiter, |limiter| take(limiter, 1)).join().unwrap());
     });
 }

@@ -117,6 +117,10 @@ impl Stock {
         (self.level + alone.as_secs_f64() * self.rate * self.share).min(capacity).max(self.level)
     }
 
+    pub fn whole_tokens(&self) -> u64 {
+        self.level as u64
+    }
+
     fn unit(&self) -> u32 {
         self.costs[0].max(self.costs[1]).clamp(1, self.burst as u32)
     }
@@ -173,7 +177,7 @@ pub(crate) fn at_lower_rate(spent: i64, old: f64, new: f64) -> i64 {
 impl Limiter {
     /// Makes a `shared` limit one of this many that share its quota, unless it is already.
     pub fn share_among(&self, instances: u32) {
-        let mut locked = self.0.lock();
+        let mut locked = self.lock();
         if let (Some(bucket), None) = (locked.preview(), &locked.stock) {
             let share = f64::from(instances).recip();
             locked.stock = Some(Box::new(Stock::new(&locked.settings, share, bucket.tokens(), clock::now())));

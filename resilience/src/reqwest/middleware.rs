@@ -88,9 +88,7 @@ impl PolicyMiddleware {
     /// Sets the call up for this request, and returns the limit on its body if it may be sent again.
     #[inline(always)]
     fn prepare(&self, call: &mut Call, request: &Request, extensions: &Extensions) -> Option<u32> {
-        let states = &call.plan().states;
-        let has_state = states.circuit.is_some() || states.bulkhead.is_some() || states.rate_limit.is_some();
-        if has_state && !read_extensions(call, extensions) && self.per_origin {
+        if !call.plan().states.is_empty() && !read_extensions(call, extensions) && self.per_origin {
             call.set_key(&origin(request.url()));
         }
         if self.holds_body {

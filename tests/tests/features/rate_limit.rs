@@ -298,3 +298,39 @@ async fn a_hint_on_a_success_pauses_the_limit_too() {
     subject.run_once(ready(Outcome::Ok(()))).classify(|_| Verdict::success().retry_after(secs(2))).await.unwrap();
     assert_eq!(rejection(spend(&subject, 1).await).retry_after(), Some(secs(2)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_high_rate_is_exact_although_most_calls_skip_the_lock() {
+    let subject = limited(rate(50_000).burst(500));
+    // These leave part of a ration, which must be neither a bonus later nor a loss.
+    assert_eq!(subject.admitted(10).await, 10);
+    sleep(HOUR).await;
+    assert_eq!(subject.admitted(600).await, 500);
+    sleep(ms(2)).await;
+    assert_eq!(subject.admitted(10).await, 10);
+    assert_eq!((spend(&subject, 90).await, kind(spend(&subject, 1).await)), (Ok(()), RateLimited));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hint_stops_a_high_rate_at_once() {
+    let subject = limited(rate(50_000));
+    assert_eq!(subject.admitted(10).await, 10);
+    call(&subject, Err(hinted(secs(1)))).await.unwrap_err();
+    assert_eq!(subject.admitted(10).await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn threads_on_the_real_clock_get_the_burst_and_never_more_than_the_rate_adds() {
+    let start = std::time::Instant::now();
+    let subject = limited(rate(20_000).burst(30_000));
+    let tasks = (0..4).map(|_| {
+        let policy = Policy::clone(&subject);
+        tokio::spawn(async move {
+            let outcomes = join_all((0..20_000).map(|_| spend(&policy, 1))).await;
+            outcomes.iter().filter(|outcome| outcome.is_ok()).count()
+        })
+    });
+    let admitted: usize = join_all(tasks).await.into_iter().map(Result::unwrap).sum();
+    let most = 30_000 + (20_000.0 * start.elapsed().as_secs_f64()) as usize;
+    assert!((30_000..=most).contains(&admitted), "{admitted} of at most {most}");
+}

@@ -24,7 +24,7 @@ fn random_options(rng: &mut Rng) -> Options {
         open_for: pick(rng, [10, 50]),
         max_open_for: pick(rng, [None, Some(150)]),
         probes: rng.u32(1..4),
-        rate: pick(rng, [30, 1000]),
+        rate: pick(rng, [30, 1000, 5000]),
         burst: rng.u32(2..10),
         concurrency: rng.u32(1..5),
         queue: rng.u32(0..5),
