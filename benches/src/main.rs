@@ -9,6 +9,7 @@
 //! grows with its calls.
 
 mod allocator;
+mod channel;
 mod chart;
 mod client;
 mod contender;
@@ -18,6 +19,7 @@ mod memory;
 mod ours;
 mod peers;
 mod report;
+mod server;
 mod size;
 mod timing;
 mod work;

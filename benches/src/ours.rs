@@ -1,15 +1,16 @@
 //! Everything that calls `resilience`: each work through the attribute and through the builder.
 
+use resilience::grpc::ChannelLayer;
 use resilience::reqwest::PolicyMiddleware;
 use resilience::tower::PolicyLayer;
 use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Retry, resilient};
 use tower::{Layer, service_fn};
 
-use crate::client;
 use crate::contender::{Caller, Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
 use crate::peers::tower::PerThread;
 use crate::work::{CONCURRENCY, DEADLINE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
+use crate::{channel, client, server};
 
 #[derive(Clone, Copy, Debug, thiserror::Error, Classify)]
 enum Error {
@@ -138,6 +139,25 @@ pub fn reqwest() -> Vec<Contender> {
     let retry = Policy::builder("reqwest_retry").retry(Retry::new().max(RETRIES));
     let with = |name, policy| client::with(name, PolicyMiddleware::new(build(policy).clone()));
     vec![with("middleware", retry), with("middleware, card", card_policy("reqwest_card"))]
+}
+
+pub fn axum() -> Vec<Contender> {
+    use resilience::axum::PolicyLayer;
+    let policy = build(card_policy("axum"));
+    vec![
+        server::with("layer, card", |router| router.layer(PolicyLayer::new(policy.clone()))),
+        server::with("layer, by route", |router| {
+            router.layer(PolicyLayer::by_route().service("orders", policy.clone()))
+        }),
+    ]
+}
+
+pub fn grpc() -> Vec<Contender> {
+    let with = |name, policy| channel::with(name, ChannelLayer::new(build(policy).clone()).layer(channel::InMemory));
+    vec![
+        with("layer, card", card_policy("grpc_card")),
+        with("layer, full", card_policy("grpc_full").timeout(TIMEOUT).deadline(DEADLINE)),
+    ]
 }
 
 /// A circuit that no other contender has used.

@@ -1,9 +1,11 @@
 //! Whether what is done for a whole registry costs time in proportion to its policies.
 
+use std::future::ready;
 use std::hint::black_box;
+use std::io;
 
 use resilience::telemetry::prometheus;
-use resilience::{Circuit, Config, Policy, Registry, Retry};
+use resilience::{Bulkhead, Circuit, Config, Policy, Registry, Retry};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::timing::median;
@@ -26,8 +28,25 @@ pub fn report() {
             cpu_millis(|| build(&registry, count, shared))
         });
     }
+    row("reload, one value changed", |count| {
+        let (registry, toml) = (Registry::new(), file(count, false));
+        let apply = |toml: &str| registry.apply(Config::from_toml(toml).expect("a good file")).expect("no conflict");
+        apply(&toml);
+        let changed = toml.replacen("retry.max = 2", "retry.max = 3", 1);
+        cpu_millis(|| apply(&changed))
+    });
     row("snapshot", |count| reading(count, |registry| drop(black_box(registry.snapshot()))));
     row("Prometheus scrape", |count| reading(count, |registry| drop(black_box(prometheus::scrape(registry)))));
+    row("snapshot of one policy with that many keys", |count| {
+        let registry = Registry::new();
+        let policy = Policy::builder("keyed")
+            .circuit("keyed")
+            .bulkhead(Bulkhead::new())
+            .build_in(&registry)
+            .expect("a valid policy");
+        (0..count).for_each(|key| drop(policy.run_once(ready(io::Result::Ok(()))).key(key.to_string())));
+        cpu_millis(|| drop(black_box(registry.snapshot())))
+    });
 }
 
 fn circuit(index: usize, shared: bool) -> String {

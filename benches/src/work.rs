@@ -6,7 +6,7 @@ use crate::contender::Contender;
 use crate::dependency::{Unavailable, serve};
 use crate::memory::{self, Growth};
 use crate::peers::{backon, failsafe, governor, reqwest_retry, resilient, seatbelt, tokio, tower, tower_resilience};
-use crate::{client, ours};
+use crate::{channel, client, ours, server};
 
 pub const RETRIES: u32 = 3;
 pub const CONCURRENCY: u32 = 100;
@@ -72,4 +72,11 @@ pub const WORKS: &[Work] = &[
     Work::new("reqwest", ours::reqwest, || vec![reqwest_retry::retry()])
         .above(client::unprotected)
         .against("reqwest-retry, above no policy"),
+    // The peer only limits concurrency.
+    Work::new("axum", ours::axum, || vec![tower::axum_limit()])
+        .above(server::unprotected)
+        .against("tower, above no policy"),
+    Work::new("grpc", ours::grpc, || vec![tower::grpc_limit()])
+        .above(channel::unprotected)
+        .against("tower, above no policy"),
 ];

@@ -2,15 +2,25 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use tokio::time::{Sleep, sleep};
+use tower::limit::{ConcurrencyLimit, GlobalConcurrencyLimitLayer};
 use tower::retry::{Policy, Retry};
 use tower::{Service, ServiceExt, service_fn};
 
 use crate::contender::{Caller, Contender};
 use crate::dependency::{Request, Unavailable, serve};
-use crate::work::RETRIES;
+use crate::work::{CONCURRENCY, RETRIES};
+use crate::{channel, server};
 
 pub fn retry() -> Contender {
     Contender::new("tower", PerThread(Retry::new(Backoff { retries: 0 }, service_fn(serve::<Unavailable>))))
+}
+
+pub fn axum_limit() -> Contender {
+    server::with("tower's limit", |router| router.layer(GlobalConcurrencyLimitLayer::new(CONCURRENCY as usize)))
+}
+
+pub fn grpc_limit() -> Contender {
+    channel::with("tower's limit", ConcurrencyLimit::new(channel::InMemory, CONCURRENCY as usize))
 }
 
 /// A service that is cloned once for each thread, where `oneshot` would clone it for each call.
