@@ -84,6 +84,9 @@ impl Lanes {
 
     pub fn replace(&self, plan: Plan) {
         let mut current = self.plan.lock();
+        if let Some(allowance) = current.allowance {
+            current.account.budget.pay_in(allowance, current.account.tally.calls());
+        }
         *current = plan;
         let retired = self.version.swap(next_version(), Ordering::Relaxed);
         drop(current);

@@ -50,6 +50,11 @@ impl Budget {
         ledger.spent <= allowance.capacity - ONE
     }
 
+    /// Pays in the calls so far, before the allowance changes.
+    pub fn pay_in(&self, allowance: Allowance, calls: u64) {
+        self.0.lock().pay_in(allowance, calls);
+    }
+
     /// The balance, which may be negative. Reading it changes nothing, since the reader may be on another clock.
     pub fn balance(&self, allowance: Allowance, calls: u64, now: Time) -> f64 {
         let mut ledger = *self.0.lock();
@@ -59,10 +64,14 @@ impl Budget {
 }
 
 impl Ledger {
-    fn update(&mut self, allowance: Allowance, calls: u64, now: Time) {
+    fn pay_in(&mut self, allowance: Allowance, calls: u64) {
         // The count was read before the lock was taken, so another thread may have brought a later one.
         self.spent = self.spent.saturating_sub(calls.saturating_sub(self.calls).saturating_mul(allowance.per_call));
         self.calls = self.calls.max(calls);
+    }
+
+    fn update(&mut self, allowance: Allowance, calls: u64, now: Time) {
+        self.pay_in(allowance, calls);
         if self.last_failure.is_some_and(|last| now.since(last) >= REFILL_AFTER) {
             self.spent = 0;
         }

@@ -3,27 +3,20 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use resilience::{Bulkhead, Circuit, Counts, Policy, RateLimit, Registry};
-use tests::{CONFLICT, FATAL, Outcome, PERMANENT, TRANSIENT, kind, let_tasks_run, ms, secs};
+use resilience::{Bulkhead, Counts, Policy, RateLimit, Registry};
+use tests::{CONFLICT, FATAL, Outcome, PERMANENT, TRANSIENT, kind, let_tasks_run, ms};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::plain::{Model, Options, Stage};
+use crate::plain::circuit;
+use crate::plain::queues::{Model, Options, Stage};
 use crate::{for_seeds, pick};
 
 const NAME: &str = "model";
 
-fn random_options(rng: &mut Rng) -> Options {
+fn random_options(rng: &mut Rng, circuit: circuit::Options) -> Options {
     Options {
-        window_calls: pick(rng, [None, Some(3), Some(8)]),
-        min_calls: rng.u32(1..8),
-        failure_ratio: pick(rng, [0.25, 0.5, 0.75, 1.0]),
-        failure_count: pick(rng, [None, None, Some(3)]),
-        consecutive_failures: pick(rng, [None, None, Some(2)]),
-        outage_after: pick(rng, [20, 3000]),
-        open_for: pick(rng, [10, 50]),
-        max_open_for: pick(rng, [None, Some(150)]),
-        probes: rng.u32(1..4),
+        circuit,
         rate: pick(rng, [30, 1000, 5000]),
         burst: rng.u32(2..10),
         concurrency: rng.u32(1..5),
@@ -33,14 +26,8 @@ fn random_options(rng: &mut Rng) -> Options {
 }
 
 fn build(options: Options, counts: Counts, registry: &Registry) -> Policy {
-    let circuit = Circuit::new().window(secs(3600)).min_calls(options.min_calls).failure_ratio(options.failure_ratio);
-    let circuit = circuit.outage_after(ms(options.outage_after)).probes(options.probes).counts(counts);
-    let circuit = circuit.open_for(ms(options.open_for)).open_jitter(0.0);
-    let circuit = options.window_calls.into_iter().fold(circuit, Circuit::window_calls);
-    let circuit = options.failure_count.into_iter().fold(circuit, Circuit::failure_count);
-    let circuit = options.consecutive_failures.into_iter().fold(circuit, Circuit::consecutive_failures);
     Policy::builder(NAME)
-        .circuit(options.max_open_for.map(ms).into_iter().fold(circuit, Circuit::max_open_for))
+        .circuit(options.circuit.real(NAME).counts(counts))
         .rate_limit(RateLimit::new().rate(options.rate).burst(options.burst))
         .bulkhead(Bulkhead::new().concurrency(options.concurrency).queue(options.queue).max_wait(ms(options.max_wait)))
         .build_in(registry)
@@ -81,13 +68,17 @@ async fn compare(model: &Model, live: &mut BTreeMap<usize, Live>, registry: &Reg
     }
     // A snapshot gathers what the fast paths have put aside, so one after every step would hide their faults.
     if !step.is_multiple_of(7) {
-        return assert_eq!(registry.circuit(NAME).unwrap().state(), model.state, "step {step}");
+        return assert_eq!(registry.circuit(NAME).unwrap().state(), model.circuit.state, "step {step}");
     }
     let snapshot = registry.snapshot();
     let (circuit, bulkhead) = (snapshot.circuit(NAME).unwrap(), snapshot.bulkhead(NAME).unwrap());
-    let failures = model.window.iter().filter(|failed| **failed).count();
-    assert_eq!((circuit.state, circuit.retry_after), (model.state, model.break_left().map(ms)), "step {step}");
-    assert_eq!((circuit.calls, circuit.failures), (model.window.len() as u64, failures as u64), "step {step}");
+    let (calls, failures) = model.circuit.counts(model.now);
+    assert_eq!(
+        (circuit.state, circuit.retry_after),
+        (model.circuit.state, model.circuit.break_left(model.now).map(ms)),
+        "step {step}"
+    );
+    assert_eq!((circuit.calls, circuit.failures), (calls.into(), failures.into()), "step {step}");
     assert_eq!((bulkhead.in_flight, bulkhead.queued), (model.running(), model.queued().len() as u64), "step {step}");
     assert_eq!(snapshot.rate_limit(NAME).unwrap().tokens, model.tokens as f64 / 1000.0, "step {step}");
     assert_eq!(snapshot.policy(NAME).unwrap().calls as usize, model.calls.len() - live.len(), "step {step}");
@@ -97,7 +88,8 @@ async fn compare(model: &Model, live: &mut BTreeMap<usize, Live>, registry: &Reg
 fn the_engine_does_what_the_plain_model_does() {
     for_seeds(150, async |mut rng| {
         let (registry, counts) = (Registry::new(), pick(&mut rng, [Counts::Attempts, Counts::Calls]));
-        let (mut model, mut live) = (Model::new(random_options(&mut rng)), BTreeMap::<usize, Live>::new());
+        let circuit = circuit::Options::random(&mut rng);
+        let (mut model, mut live) = (Model::new(random_options(&mut rng, circuit)), BTreeMap::<usize, Live>::new());
         let (policy, health) = (build(model.options, counts, &registry), pick(&mut rng, [0.3, 0.6, 0.9]));
         for step in 0..300 {
             let running = live.keys().copied().filter(|id| model.calls[*id].stage == Stage::Running);
@@ -122,15 +114,13 @@ fn the_engine_does_what_the_plain_model_does() {
                     model.advance(millis);
                 }
                 (55..58, ..) => {
-                    // A time window does not keep the order of its outcomes, so the kind of window stays.
-                    let options = random_options(&mut rng);
-                    let window_calls = model.options.window_calls.map(|calls| options.window_calls.unwrap_or(calls));
-                    model.configure(Options { window_calls, ..options });
+                    let circuit = model.options.circuit.changed(&mut rng);
+                    model.configure(random_options(&mut rng, circuit));
                     build(model.options, counts, &registry);
                 }
                 (58, ..) => {
                     registry.reset_all();
-                    model.close();
+                    model.circuit.close(model.now);
                 }
                 _ => {
                     let cost = pick(&mut rng, [0, 1, 1, 1, 3]);

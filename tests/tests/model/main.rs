@@ -2,6 +2,7 @@
 
 mod lockstep;
 mod plain;
+mod sequence;
 mod storm;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};

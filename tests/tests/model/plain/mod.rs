@@ -1,0 +1,5 @@
+//! The rules as plainly as they can be written. Times are in milliseconds.
+
+pub mod circuit;
+pub mod queues;
+pub mod retries;

@@ -1,0 +1,126 @@
+//! Overlapping calls of one attempt each, under a circuit, a rate limit and a bulkhead.
+
+use resilience::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited};
+
+use super::circuit::{self, Circuit};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub circuit: circuit::Options,
+    pub rate: u32,
+    pub burst: u32,
+    pub concurrency: u32,
+    pub queue: u32,
+    pub max_wait: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stage {
+    Queued { until: u64 },
+    Running,
+    Refused(RejectionKind),
+    Over,
+}
+
+pub struct Call {
+    pub stage: Stage,
+    cost: u32,
+    /// The circuit's changes of state when it admitted the call.
+    admitted_in: u32,
+}
+
+pub struct Model {
+    pub options: Options,
+    /// In order of arrival.
+    pub calls: Vec<Call>,
+    pub circuit: Circuit,
+    /// In thousandths.
+    pub tokens: u64,
+    pub now: u64,
+}
+
+impl Model {
+    pub fn new(options: Options) -> Self {
+        let (circuit, tokens) = (Circuit::new(options.circuit, 0), u64::from(options.burst) * 1000);
+        Self { options, calls: Vec::new(), circuit, tokens, now: 0 }
+    }
+
+    pub fn running(&self) -> u64 {
+        self.calls.iter().filter(|call| call.stage == Stage::Running).count() as u64
+    }
+
+    pub fn queued(&self) -> Vec<usize> {
+        (0..self.calls.len()).filter(|&id| matches!(self.calls[id].stage, Stage::Queued { .. })).collect()
+    }
+
+    pub fn begin(&mut self, cost: u32) {
+        let (id, price) = (self.calls.len(), u64::from(cost) * 1000);
+        self.calls.push(Call { stage: Stage::Over, cost: 0, admitted_in: 0 });
+        if !self.admit(id) {
+            return self.leave(id, Stage::Refused(CircuitOpen), None);
+        }
+        if self.tokens < price {
+            return self.leave(id, Stage::Refused(RateLimited), None);
+        }
+        (self.tokens, self.calls[id].cost) = (self.tokens - price, cost);
+        if self.running() < self.options.concurrency.into() {
+            self.calls[id].stage = Stage::Running;
+        } else if self.queued().len() < self.options.queue as usize {
+            self.calls[id].stage = Stage::Queued { until: self.now + self.options.max_wait };
+        } else {
+            self.leave(id, Stage::Refused(BulkheadFull), None);
+        }
+    }
+
+    /// Ends a call, with whether it `failed` if its outcome is one that counts.
+    pub fn end(&mut self, id: usize, failed: Option<bool>) {
+        self.leave(id, Stage::Over, failed.filter(|_| self.calls[id].admitted_in == self.circuit.changes));
+        self.serve();
+    }
+
+    pub fn advance(&mut self, millis: u64) {
+        self.now += millis;
+        self.add_tokens(millis * u64::from(self.options.rate));
+        for id in self.queued() {
+            if matches!(self.calls[id].stage, Stage::Queued { until } if until <= self.now) {
+                self.leave(id, Stage::Refused(BulkheadFull), None);
+            }
+        }
+    }
+
+    pub fn configure(&mut self, options: Options) {
+        self.options = options;
+        self.circuit.configure(options.circuit);
+        self.add_tokens(0);
+        self.serve();
+    }
+
+    fn add_tokens(&mut self, thousandths: u64) {
+        self.tokens = (self.tokens + thousandths).min(u64::from(self.options.burst) * 1000);
+    }
+
+    fn leave(&mut self, id: usize, stage: Stage, failed: Option<bool>) {
+        self.circuit.leave(id, failed, self.now);
+        if std::mem::replace(&mut self.calls[id].stage, stage) != Stage::Running {
+            self.add_tokens(u64::from(self.calls[id].cost) * 1000);
+        }
+    }
+
+    fn serve(&mut self) {
+        for id in self.queued() {
+            if self.running() >= self.options.concurrency.into() {
+                break;
+            } else if self.calls[id].admitted_in == self.circuit.changes || self.admit(id) {
+                self.calls[id].stage = Stage::Running;
+            } else {
+                self.leave(id, Stage::Refused(CircuitOpen), None);
+            }
+        }
+    }
+
+    fn admit(&mut self, id: usize) -> bool {
+        let admitted = self.circuit.admit(id, self.now);
+        self.calls[id].admitted_in = self.circuit.changes;
+        admitted
+    }
+}
