@@ -87,6 +87,12 @@ pub(crate) fn now() -> Time {
     if may_be_paused() { Time::of(Instant::now()) } else { system::now() }
 }
 
+/// This much from now, or never, which costs no reading of the clock.
+#[inline]
+pub(crate) fn after(span: Option<Duration>) -> Time {
+    span.map_or(Time::NEVER, |span| now() + span)
+}
+
 /// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.
 #[inline]
 pub(crate) fn soon() -> Time {

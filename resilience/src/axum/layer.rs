@@ -15,7 +15,7 @@ use tower_service::Service;
 use super::failure::{Failure, Judged};
 use super::routes::Routes;
 use crate::classify::Verdict;
-use crate::engine::{Held, Repeat};
+use crate::engine::{Call, Held, Outcome, Repeat};
 use crate::http::{HeldBody, Upload, falls_back, read_extensions};
 use crate::policy::Policy;
 use crate::rejection::Rejection;
@@ -73,28 +73,46 @@ impl PolicyLayer {
         Self { fallback: Some(Arc::new(move || fallback().into_response())), ..self }
     }
 
-    async fn serve<S>(&self, mut handler: S, request: Request) -> Response
+    /// Not an `async fn`, whose future would hold the request twice.
+    #[expect(clippy::manual_async_fn)]
+    fn serve<S>(
+        self: Arc<Self>,
+        mut handler: S,
+        mut request: Request,
+    ) -> impl Future<Output = Result<Response, Infallible>>
     where
         S: Service<Request, Response: IntoResponse, Error = Infallible>,
     {
-        let (mut head, body) = request.into_parts();
-        let (service, policy) = match self.routes.find(&mut head).await {
-            Ok(Some(found)) => found,
-            Ok(None) => return handler.call(Request::from_parts(head, body)).await.into_response(),
-            Err(unreadable) => return unreadable.into_response(),
-        };
-        let mut call = policy.lanes.call();
-        call.set_repeat(Repeat::Never);
-        read_extensions(&mut call, &head.extensions);
-        if self.holds_body {
-            call.set_hold(true);
+        async move {
+            let (service, policy) = match self.routes.find(&mut request).await {
+                Ok(Some(found)) => found,
+                Ok(None) => return Ok(handler.call(request).await.into_response()),
+                Err(unreadable) => return Ok(unreadable.into_response()),
+            };
+            let mut call = policy.lanes.call();
+            call.set_repeat(Repeat::Never);
+            read_extensions(&mut call, request.extensions());
+            if self.holds_body {
+                call.set_hold();
+            }
+            let upload = watch(request.body_mut());
+            let run = async { Ok(handler.call(request).await.into_response()) };
+            let outcome = call.attempt(pin!(run)).await;
+            Ok(self.answer(&mut call, outcome, upload, service))
         }
-        let (upload, body) = watch(body);
+    }
 
-        let run = async move { Ok(handler.call(Request::from_parts(head, body)).await.into_response()) };
-        let outcome = call.attempt(pin!(run)).await;
+    /// Ends the call, and makes what the client gets.
+    #[inline(always)]
+    fn answer(
+        &self,
+        call: &mut Call,
+        outcome: Outcome<Response, Rejection>,
+        upload: Upload,
+        service: &str,
+    ) -> Response {
         let verdict = match &outcome {
-            Ok(Ok::<Response, Rejection>(response)) => upload.judge_response(match response.extensions().get() {
+            Ok(Ok(response)) => upload.judge_response(match response.extensions().get() {
                 Some(Judged(verdict)) => *verdict,
                 None => call.plan().http.judge(response.status(), response.headers()),
             }),
@@ -107,7 +125,7 @@ impl PolicyLayer {
             call.note_fallback();
             return fallback();
         }
-        match (result, Held::take(&mut call)) {
+        match (result, Held::take(call)) {
             (Ok(response), None) => response,
             (Ok(response), Some(held)) => response.map(|body| Body::new(HeldBody::new(body, held, upload))),
             (Err(rejection), _) => Failure::from(rejection).service(service).into_response(),
@@ -115,13 +133,14 @@ impl PolicyLayer {
     }
 }
 
-fn watch(body: Body) -> (Upload, Body) {
+fn watch(body: &mut Body) -> Upload {
     if body.is_end_stream() {
-        return (Upload::default(), body);
+        return Upload::default();
     }
     // axum looks for an exceeded length limit only so many wrappers deep.
-    let (upload, body) = Upload::watch(body, axum::Error::into_inner);
-    (upload, Body::new(body))
+    let (upload, watched) = Upload::watch(std::mem::take(body), axum::Error::into_inner);
+    *body = Body::new(watched);
+    upload
 }
 
 impl<S> Layer<S> for PolicyLayer {
@@ -154,7 +173,7 @@ where
     fn call(&mut self, request: Request) -> Self::Future {
         // The instance that became ready is the one to call.
         let Self { inner, layer } = std::mem::replace(self, self.clone());
-        Box::pin(async move { Ok(layer.serve(inner, request).await) })
+        Box::pin(layer.serve(inner, request))
     }
 }
 

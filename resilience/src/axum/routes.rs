@@ -1,10 +1,9 @@
 //! Finds a request's policy in a table that is fixed at start-up, so that no request adds to it.
 
-use std::collections::HashMap;
-
+use axum::RequestExt;
 use axum::extract::rejection::RawPathParamsRejection;
-use axum::extract::{FromRequestParts, MatchedPath, RawPathParams};
-use http::request::Parts;
+use axum::extract::{MatchedPath, RawPathParams, Request};
+use foldhash::HashMap;
 
 use crate::policy::Policy;
 
@@ -24,21 +23,27 @@ pub(super) struct Routes {
 
 impl Routes {
     /// The service's name and the policy. A path whose service cannot be read must not run unprotected.
-    pub async fn find(&self, request: &mut Parts) -> Result<Option<(&str, &Policy)>, RawPathParamsRejection> {
+    pub async fn find(&self, request: &mut Request) -> Result<Option<(&str, &Policy)>, RawPathParamsRejection> {
         let rest = self.rest.as_ref().map(|policy| (policy.name(), policy));
-        let route = request.extensions.get::<MatchedPath>().filter(|_| !self.services.is_empty());
-        let Some(route) = route.cloned() else { return Ok(rest) };
-        let route = route.as_str();
-        let service = if route.contains("{service}") {
-            // Decoded as the handler will see it, or `/%6Frders` would slip past the policy of `orders`.
-            let params = RawPathParams::from_request_parts(request, &()).await?;
+        if self.services.is_empty() {
+            return Ok(rest);
+        }
+        let service = if route(request).contains("{service}") {
+            // Decoded as the handler will see it, or `/%6Frders` would slip past the policy of `orders`. The box keeps
+            // this large future out of every other request's.
+            let params = Box::pin(request.extract_parts::<RawPathParams>()).await?;
             params.iter().find(|(param, _)| *param == "service").and_then(|(_, name)| self.services.get_key_value(name))
         } else {
-            route.split('/').nth(1).and_then(|name| self.services.get_key_value(name))
+            route(request).split('/').nth(1).and_then(|name| self.services.get_key_value(name))
         };
         let listed = service.and_then(|(name, service)| {
-            Some((name.as_str(), service.endpoints.get(route).or(service.policy.as_ref())?))
+            Some((name.as_str(), service.endpoints.get(route(request)).or(service.policy.as_ref())?))
         });
         Ok(listed.or(rest))
     }
+}
+
+/// As it is written in the router, or empty if none matches.
+fn route(request: &Request) -> &str {
+    request.extensions().get().map_or("", MatchedPath::as_str)
 }

@@ -40,9 +40,12 @@ impl Slot {
     }
 }
 
-/// The waiters that have a lender, so that the end of a nested call need not search the queue.
+/// What only nested calls need.
 #[derive(Default)]
 struct Nested {
+    /// The slots that are lent out. A lender that ends before its borrower leaves its slot here.
+    loans: BTreeMap<LenderId, Option<Slot>>,
+    /// The waiters that have a lender, so that the end of a nested call need not search the queue.
     lenders: BTreeMap<WaiterId, LenderId>,
     /// Always `Some`: `None` sorts first, and so starts the range of a lender.
     by_lender: BTreeSet<(LenderId, Option<WaiterId>)>,
@@ -73,15 +76,13 @@ pub(super) struct Ledger {
     pub queue: Queue<(), Slot>,
     /// Made when needed, since each key has a ledger.
     nested: Option<Box<Nested>>,
-    /// The slots that are lent out. A lender that ends before its borrower leaves its slot here.
-    loans: BTreeMap<LenderId, Option<Slot>>,
     adaptive: Option<Box<Adaptive>>,
 }
 
 impl Ledger {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::new(), nested: None, loans: BTreeMap::new(), adaptive }
+        Self { settings, taken: 0, queue: Queue::new(), nested: None, adaptive }
     }
 
     pub fn limit(&self) -> u32 {
@@ -94,7 +95,7 @@ impl Ledger {
 
     pub fn take(&mut self, lender: Option<LenderId>) -> Option<Slot> {
         if let Some(lender) = lender
-            && let Entry::Vacant(loan) = self.loans.entry(lender)
+            && let Entry::Vacant(loan) = self.nested.get_or_insert_default().loans.entry(lender)
         {
             loan.insert(None);
             return Some(Slot(lender.0));
@@ -122,11 +123,13 @@ impl Ledger {
         }
     }
 
-    /// Takes the waker, if there is one and the queue has room.
-    pub fn enqueue(&mut self, lender: Option<LenderId>, waker: &mut Option<Waker>) -> Option<(WaiterId, Duration)> {
+    /// A place in the queue, if it has room, and the longest wait.
+    pub fn enqueue(&mut self, lender: Option<LenderId>, waker: &Waker) -> Option<(WaiterId, Duration)> {
         let BulkheadSettings { queue, max_wait, .. } = *self.settings;
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
-        let waker = waker.take_if(|_| self.queue.len() < room as usize && !max_wait.is_zero())?;
+        if self.queue.len() >= room as usize || max_wait.is_zero() {
+            return None;
+        }
         let id = self.queue.join((), waker);
         if let Some(lender) = lender {
             self.nested.get_or_insert_default().insert(id, lender);
@@ -155,18 +158,18 @@ impl Ledger {
         if let (Some(adaptive), Some(measurement)) = (&mut self.adaptive, measurement) {
             adaptive.observe(measurement, self.taken);
         }
-        if let Some(loan) = lent_as.and_then(|lender| self.loans.get_mut(&lender)) {
+        if let Some(loan) = lent_as.and_then(|lender| self.nested.as_mut()?.loans.get_mut(&lender)) {
             *loan = Some(slot);
             return self.serve(wakers);
         }
         // A borrowed slot goes to the next call nested in the same lender, or back up the chain of lenders.
-        while let Some(lender) = slot.borrowed_from() {
-            if let Some(Some(orphan)) = self.loans.remove(&lender) {
+        while let (Some(lender), Some(nested)) = (slot.borrowed_from(), &mut self.nested) {
+            if let Some(Some(orphan)) = nested.loans.remove(&lender) {
                 slot = orphan;
                 continue;
             }
-            if let Some(sibling) = self.nested.as_ref().and_then(|nested| nested.oldest(lender)) {
-                self.loans.insert(lender, None);
+            if let Some(sibling) = nested.oldest(lender) {
+                nested.loans.insert(lender, None);
                 self.grant(sibling, slot, wakers);
             }
             return;

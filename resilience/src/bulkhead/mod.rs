@@ -67,7 +67,7 @@ impl Slots {
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
     pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
-        let (mut waker, mut wakers) = (waker.cloned(), Wakers::default());
+        let mut wakers = Wakers::default();
         let mut locked = self.locked.lock();
         if !locked.ledger.has_free_slot() {
             self.reclaim(&mut locked);
@@ -75,17 +75,16 @@ impl Slots {
         }
         match locked.ledger.take(lender) {
             Some(slot) => Acquired::Slot(slot),
-            None => locked
-                .ledger
-                .enqueue(lender, &mut waker)
+            None => waker
+                .and_then(|waker| locked.ledger.enqueue(lender, waker))
                 .map_or(Acquired::Full, |(id, wait)| Acquired::Queued(id, wait)),
         }
     }
 
     /// The waiter's slot, if it has got one.
     pub fn collect(&self, id: WaiterId, waker: &Waker) -> Option<Slot> {
-        let mut waker = waker.clone();
-        self.locked.lock().ledger.queue.collect(id, &mut waker)
+        let mut spent = None;
+        self.locked.lock().ledger.queue.collect(id, waker, &mut spent)
     }
 
     /// Leaves the queue. A slot that had just been granted is now the caller's to use or release.

@@ -70,7 +70,8 @@ pub(super) struct Machine {
     pub epoch: u32,
     pub since: Time,
     pub cause: Cause,
-    pub forced: Option<Force>,
+    /// Boxed, since each key has a machine.
+    pub forced: Option<Box<Force>>,
     /// Only while the circuit is `shared`.
     pub peers: Option<Box<Peers>>,
     phase: Phase,
@@ -82,7 +83,7 @@ pub(super) struct Machine {
 }
 
 impl Machine {
-    pub fn new(settings: Arc<CircuitSettings>, forced: Option<Force>, now: Time) -> Self {
+    pub fn new(settings: Arc<CircuitSettings>, forced: Option<Box<Force>>, now: Time) -> Self {
         let mut machine = Self {
             window: Window::new(&settings, now),
             peers: settings.shared.then(Box::default),
@@ -333,7 +334,7 @@ impl Machine {
 
     /// Forces the circuit, or with `None` resets it.
     pub fn steer(&mut self, force: Option<Force>, now: Time) {
-        self.forced = force.filter(|force| now < force.ends);
+        self.forced = force.filter(|force| now < force.ends).map(Box::new);
         if self.forced.is_some() { self.follow_force(now) } else { self.reset(now) }
     }
 

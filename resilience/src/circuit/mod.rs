@@ -15,7 +15,6 @@ mod peers;
 mod successes;
 mod window;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,32 +34,7 @@ use crate::event::{Cause, CircuitState, Event};
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{CircuitSettings, Options};
-use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet};
-
-/// A range of time that is read without a lock. Relaxed: whatever mix of old and new ends a reader sees, it acts only
-/// together with the gate or a stripe, and falls back on the lock.
-#[derive(Default)]
-struct Published([AtomicU64; 2]);
-
-impl Published {
-    #[inline]
-    fn get(&self) -> Range<Time> {
-        Time(self.0[0].load(Ordering::Relaxed))..Time(self.0[1].load(Ordering::Relaxed))
-    }
-
-    fn set(&self, range: Option<Range<Time>>) {
-        let range = range.unwrap_or(Time(0)..Time(0));
-        publish(&self.0[0], range.start.0, Ordering::Relaxed);
-        publish(&self.0[1], range.end.0, Ordering::Relaxed);
-    }
-}
-
-/// Stores under the lock, unless nothing changes: a store would take the cache line from every reader.
-fn publish(cell: &AtomicU64, value: u64, ordering: Ordering) {
-    if cell.load(Ordering::Relaxed) != value {
-        cell.store(value, ordering);
-    }
-}
+use crate::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, publish};
 
 pub(crate) struct Breaker {
     /// Released after the pause is set, and acquired before it is read.
@@ -222,7 +196,7 @@ impl Breaker {
             age: now.since(machine.since),
             cause: machine.cause,
             retry_after: machine.pause().and_then(|pause| time_left(&pause, now.max(machine.since))),
-            force: machine.forced.clone(),
+            force: machine.forced.as_deref().cloned(),
             window: machine.totals_at(now),
             changes: *changes,
             in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),

@@ -29,7 +29,7 @@ impl Call {
     /// A call's first poll, which normally goes straight through.
     #[inline(always)]
     fn poll_first(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        if self.plan().is_bare && !self.streams {
+        if self.plan().is_bare && !self.has_limit {
             self.phase = Phase::Running;
             return Poll::Ready(Ok(()));
         }
@@ -39,7 +39,12 @@ impl Call {
         if self.permits.waiter.is_none() {
             self.start(now);
         }
-        if self.phase == Phase::Running { Poll::Ready(Ok(())) } else { self.poll_waiting(timer, cx) }
+        match self.phase {
+            Phase::Running => Poll::Ready(Ok(())),
+            // The queue has this very waker, so there is no need to look at it yet.
+            Phase::Slot if timer.poll_until(self.cutoff, cx).is_pending() => Poll::Pending,
+            _ => self.poll_waiting(timer, cx),
+        }
     }
 
     fn begin(&mut self) -> Result<Time, RejectionKind> {
@@ -214,7 +219,7 @@ impl Call {
     pub(super) fn start(&mut self, now: Option<Time>) {
         self.phase = Phase::Running;
         let watched = self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot == Some(Slot::MEASURED);
-        if now.is_some() || watched || self.streams {
+        if now.is_some() || watched || self.has_limit {
             // Admitting a probe has run the listeners, whose time is not the body's.
             let known = now.filter(|_| !self.permits.ticket.is_some_and(Ticket::is_probe));
             self.start_clock(known.unwrap_or_else(clock::now));
@@ -223,7 +228,7 @@ impl Call {
 
     fn start_clock(&mut self, now: Time) {
         let plan = &*self.lease;
-        let first_item = now.after(plan.stream.first_item.filter(|_| self.streams));
+        let first_item = now.after(plan.stream.first_item.filter(|_| self.has_limit));
         self.started = now;
         self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);
         if let Some(faults) = &plan.faults {

@@ -103,8 +103,8 @@ pub struct Call {
     pub(super) has_fallback: bool,
     /// A success does not end the call: its result is still arriving.
     pub(super) holds: bool,
-    /// The `stream` options apply.
-    pub(super) streams: bool,
+    /// It holds, and `first_item` or a deadline that is not the plan's limits its attempts.
+    pub(super) has_limit: bool,
     /// An extra attempt of another call, which does the counting.
     pub(super) is_hedge: bool,
     /// It is counted as [`Counter::Eventful`].
@@ -113,7 +113,8 @@ pub struct Call {
     pub(super) last_failed: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
     pub(super) excused: bool,
-    pub(super) members: Members,
+    /// `None` without a key.
+    pub(super) members: Option<Members>,
     pub(super) cost: u32,
     /// The number of the current attempt, from 1.
     pub(super) attempt: u32,
@@ -152,7 +153,7 @@ impl Call {
     pub(super) fn on(lease: Lease) -> Self {
         Self {
             lease,
-            members: Members { circuit: Choice::Whole, rate_limit: Choice::Whole, bulkhead: Choice::Whole },
+            members: None,
             permits: Permits::none(),
             phase: Phase::New,
             repeat: Repeat::Always,
@@ -169,7 +170,7 @@ impl Call {
             retry_after: Wait::NONE,
             has_fallback: false,
             holds: false,
-            streams: false,
+            has_limit: false,
             is_hedge: false,
             eventful: false,
             last_failed: false,
@@ -181,7 +182,7 @@ impl Call {
     #[inline(always)]
     pub fn set_key(&mut self, key: &str) {
         if self.phase == Phase::New {
-            self.members = Members::of(key, &self.lease);
+            self.members = Some(Members::of(key, &self.lease));
         }
     }
 
@@ -217,17 +218,17 @@ impl Call {
 
     #[inline]
     pub(super) fn circuit(&self) -> Option<&Breaker> {
-        pick(&self.plan().states.circuit, &self.members.circuit)
+        pick(&self.plan().states.circuit, self.members.as_ref().map(|members| &members.circuit))
     }
 
     #[inline]
     pub(super) fn rate_limit(&self) -> Option<&Limiter> {
-        pick(&self.plan().states.rate_limit, &self.members.rate_limit)
+        pick(&self.plan().states.rate_limit, self.members.as_ref().map(|members| &members.rate_limit))
     }
 
     #[inline]
     pub(super) fn bulkhead(&self) -> Option<&Slots> {
-        pick(&self.plan().states.bulkhead, &self.members.bulkhead)
+        pick(&self.plan().states.bulkhead, self.members.as_ref().map(|members| &members.bulkhead))
     }
 
     #[inline]
@@ -291,8 +292,9 @@ impl Call {
 }
 
 #[inline]
-fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, choice: &'a Choice<S>) -> Option<&'a S> {
-    Some(binding.as_ref()?.family.state(choice))
+fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, choice: Option<&'a Choice<S>>) -> Option<&'a S> {
+    let family = &binding.as_ref()?.family;
+    Some(choice.map_or(&family.whole, |choice| family.state(choice)))
 }
 
 /// Identifies a state for as long as a call keeps it alive.

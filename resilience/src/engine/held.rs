@@ -10,15 +10,16 @@ use crate::rejection::{Rejection, RejectionKind};
 use crate::timer::Timer;
 
 impl Call {
-    /// Keeps the call going after a success, for [`Held::take`]. If it `streams`, `first_item` limits each attempt.
-    pub(crate) fn set_hold(&mut self, streams: bool) {
-        (self.holds, self.streams) = (true, streams);
+    /// Keeps the call going after a success, for [`Held::take`]. `first_item` then limits each attempt.
+    pub(crate) fn set_hold(&mut self) {
+        (self.holds, self.has_limit) = (true, self.plan().stream.first_item.is_some());
     }
 
-    /// Brings the deadline forward, before a call that streams is polled or before [`Held::take`].
+    /// Brings the deadline forward, before a call that holds is polled or before [`Held::take`].
     #[cfg(feature = "tonic")]
     pub(crate) fn end_by(&mut self, deadline: Time) {
         self.deadline = self.deadline.min(deadline);
+        self.has_limit |= deadline != Time::NEVER;
     }
 
     /// Whether this outcome is to be held.
@@ -26,7 +27,10 @@ impl Call {
         let held = self.holds && judgement.verdict.is_success() && !judgement.is_error;
         if held {
             self.heed_hint(judgement.verdict);
-            (self.responded, self.cutoff) = (clock::now(), self.deadline);
+            self.cutoff = self.deadline;
+            if self.started != Time::NEVER {
+                self.responded = clock::now();
+            }
         }
         held
     }
@@ -35,8 +39,8 @@ impl Call {
     pub(super) fn sibling(&self) -> Self {
         let mut sibling = Self::on(self.lease.clone());
         sibling.members = self.members.clone();
-        (sibling.cost, sibling.deadline, sibling.streams) = (self.cost, self.deadline, self.streams);
-        sibling.eventful = self.eventful;
+        (sibling.cost, sibling.deadline) = (self.cost, self.deadline);
+        (sibling.has_limit, sibling.eventful) = (self.has_limit, self.eventful);
         sibling
     }
 
@@ -96,7 +100,7 @@ impl Held {
             return Poll::Ready(Ok(part));
         }
         if !std::mem::replace(&mut self.waiting, true) {
-            call.cutoff = call.deadline.min(clock::now().after(call.plan().stream.idle));
+            call.cutoff = call.deadline.min(clock::after(call.plan().stream.idle));
         }
         Poll::Ready(Err(Cut(ready!(call.poll_cutoff(&mut self.timer, cx)))))
     }

@@ -35,5 +35,7 @@ pub(crate) use held::Held;
 pub(crate) use lanes::Lanes;
 pub use latency::Latency;
 pub(crate) use plan::{Account, Binding, Bindings, Plan};
+#[cfg(feature = "axum")]
+pub(crate) use settle::Outcome;
 pub use tally::StopReason;
 pub(crate) use tally::{Counter, Totals};

@@ -17,7 +17,7 @@ use crate::rejection::{Rejection, RejectionKind};
 use crate::retry;
 
 /// The body's result, or why there is none.
-pub(super) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
+pub(crate) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
 
 /// How a call ended.
 pub struct Ended<T, E> {

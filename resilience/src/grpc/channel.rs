@@ -71,11 +71,11 @@ where
     fn call(&mut self, request: Request<Body>) -> ChannelFuture<S> {
         let mut call = self.policy.lanes.call();
         let plan = call.plan();
-        let deadline = timeout::deadline(request.headers()).min(clock::now().after(plan.policy.deadline));
+        let deadline = timeout::deadline(request.headers()).min(clock::after(plan.policy.deadline));
         let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
         let (lender, upload) = Lender::new(request, plan.retry.is_some() || plan.hedge.is_some());
         call.set_repeat(Repeat::IfNotSent);
-        call.set_hold(true);
+        call.set_hold();
         call.end_by(deadline);
         ChannelFuture {
             attempts: Attempts::new(call, None),
@@ -97,11 +97,10 @@ struct Limits {
 impl Limits {
     /// Starts an attempt's time, and tells the server of it or of the enclosing call's, whichever is less.
     fn announce(&mut self, request: &mut Request<Body>, enclosing: Option<Duration>) {
-        let now = clock::now();
-        self.attempt_ends = self.deadline.min(now.after(self.timeout));
-        let ends = self.attempt_ends.min(now.after(enclosing));
-        if ends != Time::NEVER {
-            timeout::write(request.headers_mut(), ends.since(now));
+        if self.deadline != Time::NEVER || self.timeout.or(enclosing).is_some() {
+            let now = clock::now();
+            self.attempt_ends = self.deadline.min(now.after(self.timeout));
+            timeout::write(request.headers_mut(), self.attempt_ends.min(now.after(enclosing)).since(now));
         }
     }
 }
@@ -140,7 +139,7 @@ where
         let call = this.attempts.call();
         call.end_by(this.limits.attempt_ends);
         // A head with a status is the whole response.
-        let held = Held::take(call).filter(|_| !response.headers().contains_key("grpc-status"));
+        let held = Held::take(call).filter(|_| !response.headers().contains_key(status::HEADER));
         let upload = std::mem::take(this.upload);
         Poll::Ready(Ok(response.map(|body| ResponseBody::new(body, held, upload))))
     }

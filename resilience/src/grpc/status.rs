@@ -4,7 +4,7 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, HeaderName, StatusCode};
 use tonic::metadata::MetadataValue;
 use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
@@ -14,6 +14,8 @@ use crate::rejection::{Rejection, RejectionKind, sources};
 
 /// How long the server wants a retry to wait, by gRFC A6.
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
+
+pub(super) const HEADER: HeaderName = HeaderName::from_static("grpc-status");
 
 inventory::submit!(Known(Known::judge::<Status>));
 
@@ -77,7 +79,7 @@ pub(super) fn is_timeout(status: &Status) -> bool {
 
 /// The outcome that trailers give, or the head of a response that has no messages.
 pub(super) fn in_headers(headers: &HeaderMap) -> Option<Result<(), Status>> {
-    if headers.get("grpc-status")? == "0" {
+    if headers.get(HEADER)? == "0" {
         return Some(Ok(()));
     }
     // tonic panics on details that are not base64, and we have no use for them.

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use tonic::metadata::MetadataMap;
 use tonic::{IntoRequest, Request};
 
 use crate::clock::{self, Time};
 use crate::engine::remaining;
 
-const HEADER: &str = "grpc-timeout";
+const HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The protocol allows eight digits.
 const LARGEST: u64 = 99_999_999;
@@ -34,7 +34,7 @@ pub(super) fn is_up() -> bool {
 
 /// When a request that starts now is to end.
 pub(super) fn deadline(headers: &HeaderMap) -> Time {
-    read(headers).map_or(Time::NEVER, |timeout| clock::now() + timeout)
+    clock::after(read(headers))
 }
 
 /// A malformed value is ignored, as tonic ignores it.

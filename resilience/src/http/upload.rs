@@ -32,7 +32,7 @@ impl Upload {
     /// `convert` makes the watched body's errors.
     pub fn watch<B: Body>(body: B, convert: fn(B::Error) -> BoxError) -> (Self, Watched<B>) {
         let progress = Arc::new(Mutex::new(Progress::default()));
-        (Self(Some(progress.clone())), Watched { body, convert, progress })
+        (Self(Some(progress.clone())), Watched { body, convert, waiting: false, progress })
     }
 
     #[inline]
@@ -68,6 +68,8 @@ impl Upload {
 pub(crate) struct Watched<B: Body> {
     body: B,
     convert: fn(B::Error) -> BoxError,
+    /// As in `progress`, so that a body that is all there never takes the lock.
+    waiting: bool,
     progress: Arc<Mutex<Progress>>,
 }
 
@@ -77,10 +79,11 @@ impl<B: Body + Unpin> Body for Watched<B> {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, BoxError>>> {
         let poll = Pin::new(&mut self.body).poll_frame(cx).map_err(self.convert);
-        let mut progress = self.progress.lock();
-        progress.failed |= matches!(poll, Poll::Ready(Some(Err(_))));
-        if progress.waiting != poll.is_pending() {
-            let now = clock::now();
+        if matches!(poll, Poll::Ready(Some(Err(_)))) {
+            self.progress.lock().failed = true;
+        }
+        if std::mem::replace(&mut self.waiting, poll.is_pending()) != poll.is_pending() {
+            let (mut progress, now) = (self.progress.lock(), clock::now());
             progress.waiting = poll.is_pending();
             progress.waits = Some((progress.waits.map_or(now, |(began, _)| began), now));
         }

@@ -65,7 +65,7 @@ where
 
 impl<F: Operation> RunStream<F> {
     pub(super) fn new(mut call: Call, open: F) -> Self {
-        call.set_hold(true);
+        call.set_hold();
         let stage = Stage::Opening { attempts: Attempts::new(call, None) };
         Self { stage, open, classify: ByClassify, reject: ByFrom }
     }

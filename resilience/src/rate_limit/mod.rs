@@ -25,10 +25,12 @@ use crate::clock::{self, Time};
 use crate::family::State;
 use crate::hub::Hub;
 use crate::options::{Options, RateLimitSettings};
-use crate::sync::{Deferred, Mutex, MutexGuard, Queue, WaiterId, Wakers};
+use crate::sync::{Deferred, Mutex, MutexGuard, Published, Queue, WaiterId, Wakers};
 
 pub(crate) struct Limiter {
     ration: Ration,
+    /// While it lasts, a cost of 1 is refused without the lock, so that a flood does not contend for it.
+    drought: Published,
     locked: Mutex<Locked>,
 }
 
@@ -75,7 +77,7 @@ impl Limiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
         let locked = Locked { settings, bucket, stock: None, queue: Queue::new(), queued_cost: 0, rationed: 0 };
-        Self { ration: Ration::default(), locked: Mutex::new(locked) }
+        Self { ration: Ration::default(), drought: Published::default(), locked: Mutex::new(locked) }
     }
 
     /// Takes tokens if that needs no lock.
@@ -87,6 +89,13 @@ impl Limiter {
     /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
     #[inline]
     pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Time, waker: Option<&Waker>) -> Tokens {
+        let drought = self.drought.get();
+        if cost == 1
+            && !drought.is_empty()
+            && let Some(now) = Some(clock::now()).filter(|now| drought.contains(now))
+        {
+            return Tokens::Refused(Some(drought.end.since(now)));
+        }
         self.update(&mut Wakers::default(), |locked, now, _| {
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
             if locked.queue.len() == 0 && take(bucket, &mut locked.stock, cost) {
@@ -105,16 +114,21 @@ impl Limiter {
             match waker {
                 Some(waker) => {
                     locked.queued_cost += weight(cost);
-                    Tokens::Queued(locked.queue.join(cost, waker.clone()), locked.settings.max_wait)
+                    Tokens::Queued(locked.queue.join(cost, waker), locked.settings.max_wait)
                 }
-                None => Tokens::Refused(Some(wait)),
+                None => {
+                    // A fleet has to learn of each refusal, and with a `max_wait` a later attempt might queue.
+                    let lasts = cost == 1 && locked.stock.is_none() && locked.settings.max_wait.is_zero();
+                    self.drought.set((lasts && locked.queue.len() == 0).then(|| now..now + wait));
+                    Tokens::Refused(Some(wait))
+                }
             }
         })
     }
 
     pub fn collect(&self, id: WaiterId, waker: &Waker) -> Progress {
-        let mut waker = waker.clone();
-        self.update(&mut Wakers::default(), |locked, now, _| match locked.queue.collect(id, &mut waker) {
+        let mut spent = None;
+        self.update(&mut Wakers::default(), |locked, now, _| match locked.queue.collect(id, waker, &mut spent) {
             Some(true) => Progress::Taken,
             Some(false) => Progress::Refused,
             None => match (locked.queue.oldest(), &locked.bucket) {
@@ -166,10 +180,11 @@ impl Limiter {
         })
     }
 
-    /// Ends any ration, so that the bucket and the stock hold what they say.
+    /// Ends any drought and any ration, so that the bucket and the stock alone say what may be taken.
     #[inline]
     fn lock(&self) -> MutexGuard<'_, Locked> {
         let mut locked = self.locked.lock();
+        self.drought.set(None);
         if locked.rationed > 0 {
             let (left, tick) = self.ration.end();
             let spent = std::mem::take(&mut locked.rationed) - left;

@@ -149,11 +149,16 @@ fn a_reload_that_keeps_the_quota_loses_none_of_a_top_up_that_races_with_it() {
     });
 }
 
-/// Runs a model, on a clock that stands still, of a limit whose last 2 tokens are out as a ration.
-fn rationed(model: fn(Arc<Limiter>)) {
+/// Runs a model on a clock that stands still.
+fn paused(model: impl Fn() + Send + Sync + 'static) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let _clock = runtime.enter();
-    loom::model(move || {
+    loom::model(model);
+}
+
+/// Runs a model of a limit whose last 2 tokens are out as a ration.
+fn rationed(model: fn(Arc<Limiter>)) {
+    paused(move || {
         let fast = RateLimitSettings { rate: Some(10), per: Duration::from_millis(1), ..(*settings(4)).clone() };
         let limiter = Arc::new(Limiter::create(Arc::new(fast)));
         assert!(take(&limiter, 1) && take(&limiter, 1) && limiter.locked.lock().rationed == 2);
@@ -187,5 +192,18 @@ fn a_rationed_token_is_taken_while_another_thread_holds_the_lock() {
         let _locked = limiter.locked.lock();
         // Loom fails the model if this would wait for ever.
         assert!(spawn(&limiter, |limiter| take(limiter, 1)).join().unwrap());
+    });
+}
+
+#[test]
+fn a_refusal_that_races_with_a_refund_leaves_no_drought_behind() {
+    paused(|| {
+        let impatient = RateLimitSettings { max_wait: Duration::ZERO, ..(*settings(1)).clone() };
+        let limiter = Arc::new(Limiter::create(Arc::new(impatient)));
+        assert!(take(&limiter, 1) && !take(&limiter, 1) && !limiter.drought.get().is_empty());
+        let refund = spawn(&limiter, |limiter| limiter.settle(1, 0));
+        let racer = take(&limiter, 1);
+        refund.join().unwrap();
+        assert_ne!(racer, take(&limiter, 1));
     });
 }

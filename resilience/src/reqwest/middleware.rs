@@ -92,7 +92,7 @@ impl PolicyMiddleware {
             call.set_key(&origin(request.url()));
         }
         if self.holds_body {
-            call.set_hold(true);
+            call.set_hold();
         }
         let plan = call.plan();
         let limit = (plan.retry.is_some() || plan.hedge.is_some()).then_some(plan.http.replay_limit)?;

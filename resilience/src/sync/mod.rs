@@ -1,6 +1,7 @@
 //! What the mechanisms share between threads. This crate's unit tests swap in loom's primitives, so that its models
 //! run the real code.
 
+mod published;
 mod queue;
 mod striped;
 
@@ -14,6 +15,7 @@ use std::sync as primitives;
 
 pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
+pub(crate) use published::{Published, publish};
 pub(crate) use queue::{Queue, WaiterId};
 pub(crate) use striped::{Stripe, StripeSet, Striped};
 

@@ -28,10 +28,10 @@ impl<Request: Copy, Grant> Queue<Request, Grant> {
         self.waiting.len()
     }
 
-    pub fn join(&mut self, request: Request, waker: Waker) -> WaiterId {
+    pub fn join(&mut self, request: Request, waker: &Waker) -> WaiterId {
         let id = WaiterId(self.next);
         self.next = self.next.saturating_add(1);
-        self.waiting.insert(id, (request, waker));
+        self.waiting.insert(id, (request, waker.clone()));
         id
     }
 
@@ -54,17 +54,19 @@ impl<Request: Copy, Grant> Queue<Request, Grant> {
         }
     }
 
-    /// The waiter's grant, if it has been served. If not, its waker is swapped with `waker`, so that the caller drops
-    /// the old one outside the lock.
-    pub fn collect(&mut self, id: WaiterId, waker: &mut Waker) -> Option<Grant> {
-        if let Some((_, stored)) = self.waiting.get_mut(&id) {
-            std::mem::swap(stored, waker);
+    /// The waiter's grant, if it has been served. If not, `waker` is the one to wake, and any that it replaces goes to
+    /// `spent`, to be dropped outside the lock.
+    pub fn collect(&mut self, id: WaiterId, waker: &Waker, spent: &mut Option<Waker>) -> Option<Grant> {
+        let grant = self.served.remove(&id);
+        if grant.is_none()
+            && let Some((_, stored)) = self.waiting.get_mut(&id).filter(|(_, stored)| !stored.will_wake(waker))
+        {
+            *spent = Some(std::mem::replace(stored, waker.clone()));
         }
-        self.served.remove(&id)
+        grant
     }
 
-    /// Removes the waiter, and returns its grant if it had been served. Its waker goes to `spent`, to be dropped outside
-    /// the lock.
+    /// Removes the waiter, and returns its grant if it had been served. Its waker goes to `spent`.
     pub fn leave(&mut self, id: WaiterId, spent: &mut Option<Waker>) -> Option<Grant> {
         *spent = self.waiting.remove(&id).map(|(_, waker)| waker);
         self.served.remove(&id)

@@ -12,7 +12,7 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::Either::{Left, Right};
 use futures_util::future::{join, join_all, select};
-use resilience::{Bulkhead, Circuit, CircuitState, Counts, Policy, Registry, Retry, resilient};
+use resilience::{Bulkhead, Circuit, CircuitState, Counts, Policy, RateLimit, Registry, Retry, resilient};
 use tests::{CONFLICT, FATAL, Fault, Outcome, PERMANENT, TRANSIENT, call, ms, secs};
 use tokio::task::yield_now;
 use tokio::time::sleep;
@@ -52,6 +52,8 @@ fn define(random: &mut Rng) -> Policy {
         .circuit(circuit.window(ms(random.u64(5..500))).counts(counts))
         .retry(Retry::new().max(2).delay(Duration::from_micros(random.u64(0..2) * 100)))
         .bulkhead(Bulkhead::new().concurrency(random.u32(1..=MOST_SLOTS)).queue(random.u32(0..16)).max_wait(ms(3)));
+    let limit = RateLimit::new().rate(random.choice([5_000, 500_000]).unwrap()).burst(200);
+    let builder = builder.rate_limit(limit.max_wait(ms(random.u64(0..2) * 3)));
     builder.timeout(ms(2)).deadline(ms(6)).build().unwrap()
 }
 
@@ -154,7 +156,7 @@ async fn after_a_storm_every_permit_is_back_and_every_count_adds_up() {
         [&seen.attempts, &seen.succeeded, &seen.failed, &seen.rejected, &seen.cancelled].map(|n| n.load(SeqCst))
     );
     assert!(!counted.contains(&0), "the storm missed a kind of ending: {counted:?}");
-    assert_eq!((bulkhead.in_flight, bulkhead.queued), (0, 0));
+    assert_eq!((bulkhead.in_flight, bulkhead.queued, snapshot.rate_limit("storm").unwrap().queued), (0, 0, 0));
     assert!(seen.most_at_work.load(SeqCst) <= MOST_SLOTS.into());
 
     // With so long a break, a probe's slot that was lost would not be given to another.

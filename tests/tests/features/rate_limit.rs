@@ -334,3 +334,19 @@ async fn threads_on_the_real_clock_get_the_burst_and_never_more_than_the_rate_ad
     let most = 30_000 + (20_000.0 * start.elapsed().as_secs_f64()) as usize;
     assert!((30_000..=most).contains(&admitted), "{admitted} of at most {most}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_is_told_the_real_wait_and_admitted_as_soon_as_there_is_a_token() {
+    let subject = limited(rate(1));
+    assert_eq!(subject.admitted(5).await, 1);
+    for left in [700, 400, 100] {
+        sleep(ms(300)).await;
+        assert_eq!(rejection(spend(&subject, 1).await).retry_after(), Some(ms(left)));
+    }
+    sleep(ms(100)).await;
+    assert_eq!(subject.admitted(5).await, 1);
+    assert_eq!(spend(&subject, 0).await, Ok(()));
+    assert_eq!(subject.admitted(5).await, 0);
+    subject.registry.rate_limit(NAME).unwrap().settle(1, 0);
+    assert_eq!(subject.admitted(5).await, 1);
+}
