@@ -158,14 +158,6 @@ impl Breaker {
         });
     }
 
-    pub fn force(&self, state: CircuitState, now: Time, later: &mut Deferred) {
-        self.steer(Some(Force { state, ends: Time::NEVER, reason: None }), now, later);
-    }
-
-    pub fn reset(&self, now: Time, later: &mut Deferred) {
-        self.steer(None, now, later);
-    }
-
     /// Forces the circuit, or with `None` resets it: on every instance, if it is shared.
     pub fn steer(&self, force: Option<Force>, now: Time, later: &mut Deferred) {
         self.decide(now, None, later, |machine| {

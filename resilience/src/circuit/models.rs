@@ -196,7 +196,7 @@ fn a_success_that_races_with_a_reset_stays_out_of_the_new_window() {
         let model = Model::leased(SHARED);
         let old = model.admit().unwrap();
         let reset_and_call = |model: &Model| {
-            model.breaker.reset(model.now, &mut Deferred::default());
+            model.breaker.steer(None, model.now, &mut Deferred::default());
             model.call(Health::Success, SHARED);
         };
         model.race(move |model| model.record(old, Health::Success, SHARED), reset_and_call);

@@ -90,12 +90,12 @@ impl CircuitHandle {
 
     /// Refuses every call until the circuit is reset or forced closed.
     pub fn force_open(&self) {
-        self.steer(|circuit, now, later| circuit.force(CircuitState::ForcedOpen, now, later));
+        self.force(CircuitState::ForcedOpen, None, "");
     }
 
     /// Admits every call until the circuit is reset or forced open.
     pub fn force_closed(&self) {
-        self.steer(|circuit, now, later| circuit.force(CircuitState::ForcedClosed, now, later));
+        self.force(CircuitState::ForcedClosed, None, "");
     }
 
     /// Refuses every call for `ttl`, and then [resets](Self::reset) the circuit, unless a later force or reset has come
@@ -111,24 +111,24 @@ impl CircuitHandle {
     /// # Ok::<(), resilience::Error>(())
     /// ```
     pub fn force_open_for(&self, ttl: Duration, reason: &str) {
-        self.force_for(CircuitState::ForcedOpen, ttl, reason);
+        self.force(CircuitState::ForcedOpen, Some(ttl), reason);
     }
 
     /// As [`force_open_for`](Self::force_open_for), but admits every call.
     pub fn force_closed_for(&self, ttl: Duration, reason: &str) {
-        self.force_for(CircuitState::ForcedClosed, ttl, reason);
+        self.force(CircuitState::ForcedClosed, Some(ttl), reason);
     }
 
-    fn force_for(&self, state: CircuitState, ttl: Duration, reason: &str) {
+    fn force(&self, state: CircuitState, ttl: Option<Duration>, reason: &str) {
         let reason: Option<Arc<str>> = (!reason.is_empty()).then(|| reason.into());
         self.steer(|circuit, now, later| {
-            circuit.steer(Some(Force { state, ends: now + ttl, reason: reason.clone() }), now, later);
+            circuit.steer(Some(Force { state, ends: now.after(ttl), reason: reason.clone() }), now, later);
         });
     }
 
     /// Ends any force, closes the circuit and empties its window. A `mode` of `"open"` or `"closed"` still holds.
     pub fn reset(&self) {
-        self.steer(Breaker::reset);
+        self.steer(|circuit, now, later| circuit.steer(None, now, later));
     }
 
     #[cfg(feature = "testing")]

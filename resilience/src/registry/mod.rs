@@ -5,6 +5,8 @@
 //! hold their objects themselves, they never take the registry's lock.
 
 mod claims;
+#[cfg(feature = "redis")]
+mod enlisted;
 mod explain;
 mod handles;
 #[cfg(feature = "testing")]
@@ -27,6 +29,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use once_cell::sync::OnceCell;
 
+#[cfg(feature = "redis")]
+pub(crate) use enlisted::Enlisted;
 pub use explain::{Explained, Explanation};
 pub use handles::{CircuitHandle, RateLimitHandle};
 #[cfg(feature = "config")]
@@ -37,8 +41,6 @@ use model::Model;
 pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
 pub(crate) use reload::Watch;
-#[cfg(feature = "redis")]
-pub(crate) use sharing::Enlisted;
 pub use site::{Abilities, Site};
 pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, Snapshot};
 
@@ -117,6 +119,10 @@ impl Registry {
         let registry = Self::create(seed);
         registry.books().add_functions(inventory::iter::<&Site>().copied().collect(), later);
         registry
+    }
+
+    pub(crate) fn hub(&self) -> &Arc<Hub> {
+        &self.0.hub
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {

@@ -1,4 +1,4 @@
-//! The registry's side of a fleet: which states are shared, and what is wrong with sharing them.
+//! Which states a fleet shares, and what is wrong with sharing them.
 
 use std::sync::Arc;
 
@@ -59,61 +59,5 @@ impl Live {
             problems.extend(met_key.then(|| format!("{state}: {}", split_by("the `key` that a call gave"))));
         }
         problems
-    }
-}
-
-#[cfg(feature = "redis")]
-pub(crate) use enlisted::Enlisted;
-
-#[cfg(feature = "redis")]
-mod enlisted {
-    use std::sync::atomic::{AtomicBool, Ordering};
-    use std::sync::{Arc, Weak};
-
-    use crate::circuit::Breaker;
-    use crate::error::Error;
-    use crate::family::Family;
-    use crate::hub::Hub;
-    use crate::options::Group;
-    use crate::rate_limit::Limiter;
-    use crate::registry::{Registry, Shared};
-
-    /// The hold that a fleet's task has on a registry, which does not keep it alive.
-    pub(crate) struct Enlisted(Weak<Shared>, Arc<Hub>);
-
-    type Families<S> = Vec<Arc<Family<S>>>;
-
-    impl Registry {
-        pub(crate) fn enlist(&self, instances: u32) -> Result<Enlisted, Error> {
-            let joined = |_| Error::new("the registry has joined a fleet already");
-            self.0.hub.fleet.set(AtomicBool::new(false)).map_err(joined)?;
-            let live = &mut self.books().live;
-            live.instances = Some(instances);
-            live.shared.iter().for_each(|state| live.divide_quota(state));
-            Ok(Enlisted(Arc::downgrade(&self.0), self.0.hub.clone()))
-        }
-    }
-
-    impl Enlisted {
-        /// `None` once the registry is gone.
-        pub fn shared_states(&self) -> Option<(Families<Breaker>, Families<Limiter>)> {
-            let registry = Registry(self.0.upgrade()?);
-            let live = &registry.books().live;
-            let names = |kind| live.shared.iter().filter(move |state| state.kind == kind).map(|state| &state.name);
-            Some((
-                names(Group::Circuit).filter_map(|name| live.circuits.get(name).cloned()).collect(),
-                names(Group::RateLimit).filter_map(|name| live.rate_limits.get(name).cloned()).collect(),
-            ))
-        }
-
-        pub fn set_reachable(&self, reachable: bool) {
-            self.1.fleet.get().into_iter().for_each(|flag| flag.store(reachable, Ordering::SeqCst));
-        }
-    }
-
-    impl Drop for Enlisted {
-        fn drop(&mut self) {
-            self.set_reachable(false);
-        }
     }
 }

@@ -1,6 +1,5 @@
 //! Every policy and state with its counts, read when asked for.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -11,7 +10,6 @@ use crate::clock::{self, Time};
 use crate::engine::{Counter, Lanes, Latency, StopReason, Totals};
 use crate::event::{Cause, CircuitState};
 use crate::family::Family;
-use crate::hub::Hub;
 use crate::rate_limit::Limiter;
 use crate::rejection::RejectionKind;
 use crate::sync::Deferred;
@@ -156,10 +154,6 @@ pub struct RateLimitSnapshot {
 }
 
 impl Registry {
-    pub(crate) fn hub(&self) -> &Arc<Hub> {
-        &self.0.hub
-    }
-
     /// Times every call that is made from now on, under any policy of this registry, for [`PolicySnapshot::latency`]
     /// and the metrics. It costs each call two readings of the clock.
     ///
@@ -174,7 +168,7 @@ impl Registry {
     /// ```
     pub fn measure_latency(&self) {
         let mut later = Deferred::default();
-        let super::Books { model, live, .. } = &mut *self.books();
+        let Books { model, live, .. } = &mut *self.books();
         if !self.hub().measures_latency.swap(true, Ordering::SeqCst) {
             live.commit(model, &model.everything(), &mut later);
         }

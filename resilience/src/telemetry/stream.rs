@@ -102,7 +102,7 @@ impl EventStream {
     }
 
     fn poll_recv(&mut self, cx: &Context<'_>) -> Poll<Result<Record, Lost>> {
-        // A waker's code is not ours, so it is cloned and dropped outside the lock.
+        // Dropping a waker can drop a task, so the old one goes outside the lock.
         let mut waker = Some(cx.waker().clone());
         let mut inbox = self.inbox.lock();
         let next = inbox.pop();
