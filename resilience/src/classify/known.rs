@@ -1,4 +1,7 @@
 //! The errors that we can judge, and how they are found in a source chain.
+//!
+//! No error that we know is `not_sent`, here or in an adapter. A retry runs the whole body again, and a connection that
+//! is refused says nothing of what the body did before it.
 
 use std::error::Error;
 use std::io;
@@ -23,24 +26,11 @@ impl Known {
 
 /// The verdict of the outermost known error in the chain.
 pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
-    Known::judge::<io::Error>(error).or_else(|| beneath_stranger(error))
-}
-
-/// As [`in_chain`], for the source of an error that we don't know. If that is a client which follows redirects, a
-/// refused connection may be the second hop's, and proves nothing about the first.
-pub(super) fn beneath_stranger(error: &(dyn Error + 'static)) -> Option<Verdict> {
     sources(error).find_map(|link| {
         let ours = link.downcast_ref::<Details>().map(|details| details.kind.verdict());
-        let io = || Known::judge::<io::Error>(link).map(Verdict::maybe_sent);
+        let io = || Known::judge::<io::Error>(link);
         ours.or_else(io).or_else(|| inventory::iter::<Known>().find_map(|known| known.0(link)))
     })
-}
-
-impl Verdict {
-    fn maybe_sent(mut self) -> Self {
-        self.not_sent = false;
-        self
-    }
 }
 
 macro_rules! by_chain {
@@ -65,13 +55,9 @@ by_chain! {
     dyn Error + Send + Sync: |error| in_chain(error);
     #[cfg(feature = "anyhow")]
     anyhow::Error: |error| {
-        // anyhow's chain skips a box that it was made from. Its context only adds words, so the root speaks for itself.
+        // anyhow's chain skips a box that it was made from.
         let boxed = error.downcast_ref::<Box<dyn Error + Send + Sync>>().and_then(Classify::known_verdict);
-        let verdict = boxed.or_else(|| in_chain(&**error));
-        verdict.map(|verdict| match error.downcast_ref::<io::Error>().map(Classify::classify) {
-            Some(root) if root.maybe_sent() == verdict => root,
-            _ => verdict,
-        })
+        boxed.or_else(|| in_chain(&**error))
     };
 }
 
@@ -82,7 +68,6 @@ impl Classify for io::Error {
             return verdict;
         }
         match self.kind() {
-            ConnectionRefused => Verdict::transient().not_sent(),
             NotFound | PermissionDenied | AlreadyExists | InvalidInput | InvalidData | Unsupported | NotADirectory
             | IsADirectory | DirectoryNotEmpty | ReadOnlyFilesystem | NotSeekable | FileTooLarge | CrossesDevices
             | TooManyLinks | InvalidFilename | ArgumentListTooLong => Verdict::permanent(),

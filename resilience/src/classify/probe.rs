@@ -7,7 +7,7 @@ use std::error::Error;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use super::known::{Known, beneath_stranger, in_chain};
+use super::known::{Known, in_chain};
 use super::{Classify, Verdict};
 
 /// Stands for the type `E` in a method call.
@@ -81,7 +81,7 @@ pub struct Sources;
 impl Sources {
     /// The verdict, if there is one.
     pub fn verdict<E: Error + ?Sized>(self, error: &E) -> Option<Verdict> {
-        beneath_stranger(error.source()?)
+        in_chain(error.source()?)
     }
 }
 

@@ -154,7 +154,7 @@ fn judge<B>(head: &Result<Response<B>, Status>, lender: &mut Lender) -> Verdict 
         },
         Err(status) => status.classify(),
     };
-    verdict.not_sent = verdict.not_sent && lender.reclaim();
+    verdict.not_sent = head.as_ref().is_err_and(status::is_failure_to_connect) && lender.reclaim();
     verdict
 }
 

@@ -21,8 +21,7 @@ inventory::submit!(Known(Known::judge::<Status>));
 
 /// | Status | Verdict |
 /// |---|---|
-/// | `Unavailable`, `DeadlineExceeded`, tonic's own timeout, a broken connection | transient |
-/// | a failure to connect | transient, and not sent |
+/// | `Unavailable`, `DeadlineExceeded`, tonic's own timeout, a connection that fails or breaks | transient |
 /// | `ResourceExhausted`, `Aborted` | conflict |
 /// | `Internal`, `Unknown`, `DataLoss` | fatal |
 /// | any other error | permanent |
@@ -50,12 +49,13 @@ fn without_pushback(status: &Status) -> Verdict {
     }
     // Only a status that was made on this side has a source.
     match (status.code(), status.source()) {
-        (Code::Unavailable, Some(source)) if sources(source).any(<dyn Error>::is::<ConnectError>) => {
-            Verdict::transient().not_sent()
-        }
         (Code::Unknown | Code::Cancelled, Some(source)) => source.classify(),
         (code, _) => by_code(code),
     }
+}
+
+pub(super) fn is_failure_to_connect(status: &Status) -> bool {
+    status.code() == Code::Unavailable && sources(status).any(<dyn Error>::is::<ConnectError>)
 }
 
 fn by_code(code: Code) -> Verdict {

@@ -1,7 +1,4 @@
 //! What sqlx's errors mean.
-//!
-//! None is ever marked `not_sent`. A body usually runs several statements, and one that finds no connection says nothing
-//! of those before it, which may have been committed.
 
 use std::error::Error as StdError;
 

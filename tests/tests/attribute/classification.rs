@@ -261,3 +261,17 @@ fn a_wrapped_errors_hint_is_kept() {
     let hint = tests::secs(2);
     assert_eq!(Outer(tests::hinted(hint)).classify(), Verdict::transient().retry_after(hint));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_is_not_idempotent_is_not_repeated_when_a_later_connection_is_refused() {
+    #[resilient(retry(idempotent = false))]
+    async fn write_then_connect<E: Classify>(writes: &AtomicU32, wrap: fn(io::Error) -> E) -> Result<(), E> {
+        writes.fetch_add(1, SeqCst);
+        Err(wrap(ErrorKind::ConnectionRefused.into()))
+    }
+    let (_guard, writes) = (isolate(), AtomicU32::new(0));
+    write_then_connect(&writes, |error| error).await.unwrap_err();
+    write_then_connect(&writes, anyhow::Error::from).await.unwrap_err();
+    write_then_connect(&writes, BoxError::from).await.unwrap_err();
+    assert_eq!(writes.into_inner(), 3);
+}

@@ -53,10 +53,10 @@ async fn pushback_that_is_negative_unreadable_or_endless_stops_retries() {
 }
 
 #[tokio::test]
-async fn a_refused_connection_was_not_sent_but_a_server_that_reports_one_was_reached() {
+async fn a_refused_connection_is_transient_here_and_over_the_wire() {
     let port = Port::new();
     let refused = unary(port.endpoint().connect_lazy(), hello()).await.unwrap_err();
-    assert_verdict_survives_wrapping(|| refused.clone(), Verdict::transient().not_sent());
+    assert_verdict_survives_wrapping(|| refused.clone(), Verdict::transient());
     assert_eq!(over_the_wire(refused).await.classify(), Verdict::transient());
 }
 
@@ -106,13 +106,15 @@ async fn an_annotated_function_retries_a_method_until_it_answers() {
 }
 
 #[tokio::test]
-async fn a_write_that_is_not_idempotent_is_repeated_only_while_it_cannot_connect() {
+async fn a_write_that_is_not_idempotent_is_not_repeated_when_a_later_call_cannot_connect() {
     let subject = Subject::new(|policy| policy.retry(Retry::new().delay(ms(1)).idempotent(false)));
-    let port = Port::new();
-    let channel = port.endpoint().connect_lazy();
-    subject.policy.run(|| unary(channel.clone(), hello())).await.unwrap_err();
-    assert_eq!(subject.counts().attempts, 4);
-    let received = port.serve(|| ready(Err(Status::unavailable(""))));
-    subject.policy.run(|| unary(channel.clone(), hello())).await.unwrap_err();
-    assert_eq!((subject.counts().attempts, received.take().len()), (5, 1));
+    let (up, down) = (Port::new(), Port::new());
+    let first = up.endpoint().connect_lazy();
+    let received = up.serve(|| ready(Err(Status::already_exists(""))));
+    let both = || async {
+        unary(first.clone(), hello()).await.unwrap_err();
+        unary(down.endpoint().connect_lazy(), hello()).await
+    };
+    assert_eq!(subject.policy.run(both).await.unwrap_err().code(), Code::Unavailable);
+    assert_eq!((subject.counts().attempts, received.take().len()), (1, 1));
 }
