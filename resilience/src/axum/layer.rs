@@ -49,16 +49,16 @@ impl PolicyLayer {
     }
 
     /// Sets the policy of a service. A request's service is the `{service}` parameter of its route if there is one,
-    /// and else the route's first segment: `orders` for `/orders/{id}`.
-    pub fn service(mut self, name: impl Into<String>, policy: Policy) -> Self {
-        self.routes.services.entry(name.into()).or_default().policy = Some(policy);
+    /// and else the first segment that is a service's name: `orders` for `/orders/{id}` and `/api/v1/orders`.
+    pub fn service(mut self, name: impl AsRef<str>, policy: Policy) -> Self {
+        self.routes.service(name.as_ref()).policy = Some(policy);
         self
     }
 
-    /// Sets the policy of one of a service's routes, in place of the service's. `route` is as in the router, with the
-    /// prefix of any nesting: `/orders/{id}`.
-    pub fn endpoint(mut self, service: impl Into<String>, route: impl Into<String>, policy: Policy) -> Self {
-        self.routes.services.entry(service.into()).or_default().endpoints.insert(route.into(), policy);
+    /// Sets the policy of one of a service's routes, in place of the service's. `route` is as in the router, and may
+    /// leave out the service and what comes before it: `/api/orders/{id}`, `/orders/{id}` or `/{id}`.
+    pub fn endpoint(mut self, service: impl AsRef<str>, route: impl Into<String>, policy: Policy) -> Self {
+        self.routes.service(service.as_ref()).set_endpoint(route.into(), policy);
         self
     }
 

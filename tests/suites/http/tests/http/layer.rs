@@ -135,6 +135,36 @@ async fn the_policy_is_the_endpoints_or_else_the_services_and_unknown_routes_lea
 }
 
 #[tokio::test]
+async fn a_route_is_protected_however_it_is_nested_or_spelt() {
+    for (service, endpoint) in [
+        ("orders", "/api/v1/orders/{id}/pay"),
+        ("orders", "/orders/{id}/pay"),
+        ("orders", "/{id}/pay"),
+        ("orders", "orders/{order}/pay/"),
+        ("/orders/", "/orders/:id/pay"),
+    ] {
+        for is_outside in [true, false] {
+            let registry = Registry::new();
+            let policy = |name| Policy::builder(name).build_in(&registry).unwrap();
+            let layer =
+                PolicyLayer::by_route().service(service, policy("orders")).endpoint(service, endpoint, policy("pay"));
+            let paths = ["/orders/{id}", "/orders/{id}/pay", "/orders/{id}/items/{item}/pay", "/stock/{id}/pay"];
+            let routes = paths.into_iter().fold(Router::new(), |routes, path| routes.route(path, any(async || ())));
+            let url = serve(match is_outside {
+                true => Router::new().nest("/api/v1", routes).layer(layer),
+                false => Router::new().nest("/api/v1", routes.layer(layer)),
+            })
+            .await;
+            for (path, expected) in paths.into_iter().zip([[1, 0], [1, 1], [2, 1], [2, 1]]) {
+                assert_eq!(fetch(format!("{url}/api/v1{}", path.replace(['{', '}'], ""))).await.status(), 200);
+                let calls = registry.snapshot().policies.iter().map(|policy| policy.calls).collect::<Vec<_>>();
+                assert_eq!(calls, expected, "{path} under {endpoint}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_failure_answers_by_its_cause_and_tells_the_client_nothing_else() {
     let ((_socket, closed), hung) = (closed_port(), Server::hung().await);
     let call = |url: String, timeout| {
