@@ -117,6 +117,9 @@ impl fmt::Display for Rejection {
         match self.kind() {
             RejectionKind::CircuitOpen => write!(f, "circuit `{name}` is open"),
             RejectionKind::BulkheadFull => write!(f, "bulkhead `{name}` is full"),
+            RejectionKind::RateLimited if self.retry_after().is_none() => {
+                write!(f, "rate limit `{name}` can never admit the call: its cost is above `burst`")
+            }
             RejectionKind::RateLimited => write!(f, "rate limit `{name}` is exceeded"),
             RejectionKind::TimedOut => write!(f, "an attempt of `{name}` timed out"),
             RejectionKind::DeadlineExceeded => write!(f, "a call of `{name}` ran past its deadline"),

@@ -62,7 +62,9 @@ async fn a_rejection_names_the_limit_and_the_real_wait() {
 async fn a_cost_above_the_burst_is_refused_at_once_and_takes_nothing() {
     let subject = limited(rate(10).max_wait(HOUR));
     let (result, took) = timed(spend(&subject, 11)).await;
-    assert_eq!((rejection(result).retry_after(), took, subject.bucket().tokens), (None, ms(0), 10.0));
+    let refused = rejection(result);
+    assert_eq!((refused.retry_after(), took, subject.bucket().tokens), (None, ms(0), 10.0));
+    assert!(refused.to_string().ends_with("its cost is above `burst`"), "{refused}");
 }
 
 #[tokio::test(start_paused = true)]
