@@ -73,7 +73,7 @@ fn reading(count: usize, read: fn(&Registry)) -> f64 {
 
 fn row(work: &str, measure: impl Fn(usize) -> f64) {
     let [few, many] = COUNTS.map(|count| median([count; ROUNDS].map(&measure).into()));
-    println!("| {work} | {few:.1} | {many:.1} | **{:.1}** |", many / few);
+    println!("| {work} | {few:.2} | {many:.2} | **{:.1}** |", many / few);
 }
 
 fn cpu_millis(work: impl FnOnce()) -> f64 {

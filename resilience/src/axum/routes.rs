@@ -61,15 +61,16 @@ impl Routes {
             let (name, service) = self.services.get_key_value(name)?;
             Some((name.as_str(), service.policy(route, segment)?))
         };
-        let found = if let Some(at) = route(request).find("{service}") {
+        let matched = route(request);
+        let found = if matched.contains("{service}") {
+            let segment = matched.split('/').take_while(|segment| !segment.contains("{service}")).count();
             // Decoded as the handler will see it, or `/%6Frders` would slip past the policy of `orders`. The box keeps
             // this large future out of every other request's.
             let params = Box::pin(request.extract_parts::<RawPathParams>()).await?;
-            let (route, name) = (route(request), params.iter().find(|(param, _)| *param == "service"));
-            name.and_then(|(_, name)| listed(name, route, route[..at].matches('/').count()))
+            let name = params.iter().find(|(param, _)| *param == "service");
+            name.and_then(|(_, name)| listed(name, route(request), segment))
         } else {
-            let route = route(request);
-            route.split('/').enumerate().skip(1).find_map(|(segment, name)| listed(name, route, segment))
+            matched.split('/').enumerate().skip(1).find_map(|(segment, name)| listed(name, matched, segment))
         };
         Ok(found.or(rest))
     }

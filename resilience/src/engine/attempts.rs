@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 
 use super::call::{Call, Phase};
-use super::hedge::Hedges;
+use super::hedge::Kept;
 use super::settle::Ended;
 use crate::classify::Verdict;
 use crate::clock::{self, Time};
@@ -76,7 +76,7 @@ impl<Fut: Future> Runner<Fut> {
 pin_project! {
     /// All the attempts of one call.
     pub(crate) struct Attempts<Fut> {
-        hedges: Option<Box<Hedges<Fut>>>,
+        hedges: Kept<Fut>,
         #[pin]
         first: Runner<Fut>,
     }
@@ -86,7 +86,7 @@ impl<Fut> Attempts<Fut> {
     /// `body` is the first attempt's future, if that exists already.
     #[inline(always)]
     pub fn new(call: Call, body: Option<Fut>) -> Self {
-        Self { hedges: None, first: Runner::new(call, body) }
+        Self { hedges: Kept::default(), first: Runner::new(call, body) }
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
     ) -> Poll<Ended<T, E>> {
         let mut this = self.project();
         if this.first.call.plan().hedge.is_some() {
-            return Hedges::poll(this.hedges, this.first, cx, make, classify, reject);
+            return this.hedges.poll(this.first, cx, make, classify, reject);
         }
         loop {
             let outcome = ready!(this.first.as_mut().poll(cx, &mut make));

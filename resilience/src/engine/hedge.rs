@@ -12,8 +12,29 @@ use crate::clock::{self, Time};
 use crate::event::Event;
 use crate::rejection::{Rejection, RejectionKind};
 
-/// A call's extra attempts.
-pub(super) struct Hedges<Fut> {
+/// A call's extra attempts, once it has any. Other calls neither allocate nor have anything to drop.
+pub(super) struct Kept<Fut>(Option<Box<Hedges<Fut>>>);
+
+impl<Fut> Default for Kept<Fut> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<Fut> Drop for Kept<Fut> {
+    /// Dropped in line, the hedges would have every call's destructor save its registers.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn drop_aside<T>(_: T) {}
+        if let Some(hedges) = self.0.take() {
+            drop_aside(hedges);
+        }
+    }
+}
+
+struct Hedges<Fut> {
     running: Vec<Hedge<Fut>>,
     started: u32,
     /// The server has asked for a wait, so no more may start.
@@ -51,27 +72,28 @@ impl<Fut> Drop for Pass<'_, Fut> {
     }
 }
 
-impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
-    /// Polls all the attempts of a call. `kept` stays empty until there is something to keep, so that other calls
-    /// neither allocate nor have anything to drop.
+impl<T, E, Fut: Future<Output = Result<T, E>>> Kept<Fut> {
+    /// Polls all the attempts of a call.
     #[inline(never)]
     pub fn poll(
-        kept: &mut Option<Box<Self>>,
+        &mut self,
         first: Pin<&mut Runner<Fut>>,
         cx: &mut Context<'_>,
         make: impl FnMut() -> Fut,
         classify: impl FnMut(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
     ) -> Poll<Ended<T, E>> {
-        let mut fresh = Self { running: Vec::new(), started: 0, stopped: false };
-        let poll = kept.as_deref_mut().unwrap_or(&mut fresh).pass(first, cx, make, classify, reject);
+        let mut fresh = Hedges { running: Vec::new(), started: 0, stopped: false };
+        let poll = self.0.as_deref_mut().unwrap_or(&mut fresh).pass(first, cx, make, classify, reject);
         // With none started, whatever stops hedging also ends the call.
         if fresh.started > 0 {
-            *kept = Some(Box::new(fresh));
+            self.0 = Some(Box::new(fresh));
         }
         poll
     }
+}
 
+impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
     fn pass(
         &mut self,
         first: Pin<&mut Runner<Fut>>,

@@ -35,25 +35,28 @@ fn swap_spare(version: u64, lane: &mut Option<Arc<Lane>>) {
     let _ = SPARES.try_with(|spares| *lane = spares[version as usize % SPARE_SLOTS].replace(lane.take()));
 }
 
-/// A call's hold on its plan. It is `None` only while it is dropped.
+/// A call's hold on its plan.
 #[derive(Clone)]
-pub(super) struct Lease(Option<Arc<Lane>>);
+pub(super) struct Lease {
+    /// `None` only while it is dropped.
+    lane: Option<Arc<Lane>>,
+    /// The lane's, or older. Reading the lane's own would make each call wait for the last to put its spare back.
+    version: u64,
+}
 
 impl Deref for Lease {
     type Target = Plan;
 
     #[inline(always)]
     fn deref(&self) -> &Plan {
-        &self.0.as_ref().expect("a lease has its lane until it is dropped").plan
+        &self.lane.as_ref().expect("a lease has its lane until it is dropped").plan
     }
 }
 
 impl Drop for Lease {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(lane) = &self.0 {
-            swap_spare(lane.version, &mut self.0);
-        }
+        swap_spare(self.version, &mut self.lane);
     }
 }
 
@@ -97,10 +100,11 @@ impl Lanes {
     pub(super) fn lease(&self) -> Lease {
         let (version, mut spare) = (self.version.load(Ordering::Relaxed), None);
         swap_spare(version, &mut spare);
-        Lease(Some(match spare {
+        let lane = match spare {
             Some(spare) if spare.version == version => spare,
             other => self.own_lane(version, other),
-        }))
+        };
+        Lease { lane: Some(lane), version }
     }
 
     #[inline(never)]

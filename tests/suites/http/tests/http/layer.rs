@@ -110,7 +110,8 @@ async fn the_policy_is_the_endpoints_or_else_the_services_and_unknown_routes_lea
     let layer = PolicyLayer::by_route()
         .service("orders", policy("orders"))
         .endpoint("orders", "/orders/{id}/pay", policy("pay"))
-        .service("stock", policy("stock"));
+        .service("stock", policy("stock"))
+        .endpoint("till", "/{*path}", policy("pay"));
     let ok = || any(async || ());
     let app = Router::new()
         .nest("/orders", Router::new().route("/{id}", ok()).route("/{id}/pay", ok()))
@@ -128,6 +129,7 @@ async fn the_policy_is_the_endpoints_or_else_the_services_and_unknown_routes_lea
         ("/proxy/other/x", 200, [1, 1, 2]),
         ("/health", 200, [1, 1, 2]),
         ("/orders/1/2/3", 404, [1, 1, 2]),
+        ("/proxy/till/x", 200, [1, 2, 2]),
     ] {
         assert_eq!((fetch(format!("{url}{path}")).await.status().as_u16(), calls()), (code, expected.into()), "{path}");
     }
