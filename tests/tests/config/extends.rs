@@ -1,7 +1,7 @@
 //! Policies that start from others.
 
 use resilience::{Circuit, Config, Policy, Registry, RejectionKind, Retry};
-use tests::{Parked, TRANSIENT, call, calls, kind, secs};
+use tests::{Parked, TRANSIENT, call, calls, kind, rejection, secs};
 
 use crate::{apply, assert_mentions, refusal, registry_with, value};
 
@@ -72,7 +72,8 @@ fn a_change_to_a_parent_reaches_its_descendants() {
 async fn a_child_may_be_built_before_its_parent() {
     let registry = Registry::new();
     let child = Policy::builder("child").extends("parent").build_in(&registry).unwrap();
-    assert_eq!(kind(call(&child, Ok(())).await), RejectionKind::UnknownPolicy);
+    let refused = rejection(call(&child, Ok(())).await);
+    assert_eq!((refused.kind(), refused.name()), (RejectionKind::UnknownPolicy, "parent"));
     assert_mentions(registry.check().unwrap_err(), &["`parent`, which nothing defines"]);
     Policy::builder("parent").build_in(&registry).unwrap();
     assert_eq!(call(&child, Ok(())).await, Ok(()));

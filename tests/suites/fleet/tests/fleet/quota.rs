@@ -96,6 +96,18 @@ async fn costs_above_an_instances_part_of_the_burst_are_admitted_in_turn() {
     assert!(counts.iter().all(|count| *count >= 2), "{counts:?}");
 }
 
+// A current-thread runtime could be paused, so it would not use the coarse clock.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs redis-server"]
+async fn a_quota_high_enough_to_be_spent_without_the_lock_is_kept_and_used() {
+    let server = Server::start();
+    let fleet = Instance::fleet(&server, 2, &quota("rate = 8000")).await;
+    let start = micros();
+    let calls = offer(&fleet, |_| load(8000.0, 1), RUN).await.concat();
+    let steady = admitted_between(&calls, start + 2 * SECOND..start + 12 * SECOND);
+    assert!((9 * 8000..=11 * 8000).contains(&steady), "{steady} in 10 s");
+}
+
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn light_calls_elsewhere_do_not_starve_heavy_ones() {

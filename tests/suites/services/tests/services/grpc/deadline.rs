@@ -78,6 +78,16 @@ async fn the_callers_own_timeout_bounds_the_retries() {
     assert_eq!((status.code(), subject.counts().attempts), (Code::Unavailable, 1));
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_callers_own_timeout_ends_a_call_under_a_policy_with_no_limit() {
+    let silent = service_fn(|_: http::Request<Body>| pending::<Result<http::Response<Body>, Status>>());
+    let channel = grpc::ChannelLayer::new(Subject::new(|policy| policy).policy).layer(silent);
+    let request = http::Request::builder().header("grpc-timeout", "2S").body(Body::empty()).unwrap();
+    let start = Instant::now();
+    let answer = tokio::time::timeout(secs(60), channel.oneshot(request)).await.expect("it has ended");
+    assert_eq!((answer.err().unwrap().code(), start.elapsed().as_secs()), (Code::DeadlineExceeded, 2));
+}
+
 #[tokio::test]
 async fn an_impatient_caller_cannot_open_the_circuit_of_a_dependency() {
     let (subject, (channel, _)) = (Subject::retrying(), serve(pending));
