@@ -122,7 +122,8 @@ end
 local share = previous and due(0.9, among) or math.min(report.share, 0.95)
 share = math.max(math.min(share, 1 - sum('share')), 0.05 / among)
 
-state.pause_ends = math.max(state.pause_ends, now + report.hint)
+-- `now` is rounded down, and a server's pause must not end early.
+state.pause_ends = math.max(state.pause_ends, report.hint > 0 and now + 1 + report.hint or now)
 
 local short = now - short_at < 4 * ROUND and 1 or nil
 local owed = short_at == now and credit > 0 and 1 or nil
