@@ -47,7 +47,8 @@ pub(super) async fn metrics(admin: State) -> impl IntoResponse {
 }
 
 pub(super) async fn snapshot(admin: State) -> Json<Value> {
-    let (snapshot, health) = (admin.registry.snapshot(), admin.registry.health());
+    let snapshot = admin.registry.snapshot();
+    let health = admin.registry.health_in(&snapshot);
     let mut reply = json!({
         "status": health.status.as_str(),
         "unknown_critical": health.unknown_critical,

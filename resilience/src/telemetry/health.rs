@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use crate::event::{Cause, CircuitState};
-use crate::registry::{CircuitSnapshot, Registry};
+use crate::registry::{CircuitSnapshot, Registry, Snapshot};
 
 /// How a service is doing, from best to worst. None of these calls for a restart, which mends no dependency.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,12 +88,15 @@ impl Registry {
     /// # Ok::<(), resilience::Error>(())
     /// ```
     pub fn health(&self) -> Health {
-        let (snapshot, now) = (self.snapshot(), SystemTime::now());
-        let critical = self.hub().critical().clone();
+        self.health_in(&self.snapshot())
+    }
+
+    pub(crate) fn health_in(&self, snapshot: &Snapshot) -> Health {
+        let (critical, now) = (self.hub().critical().clone(), SystemTime::now());
         let unknown_critical: Vec<String> =
             critical.iter().filter(|name| snapshot.circuit(name).is_none()).cloned().collect();
         let circuits: Vec<CircuitHealth> =
-            snapshot.circuits.into_iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
+            snapshot.circuits.iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
 
         let reload_failed = snapshot.reloads.last_error.is_some();
         let troubled = reload_failed || !unknown_critical.is_empty() || snapshot.redis_reachable == Some(false);
@@ -126,7 +129,7 @@ impl Health {
 }
 
 impl CircuitHealth {
-    fn of(circuit: CircuitSnapshot, critical: &BTreeSet<String>, now: SystemTime) -> Self {
+    fn of(circuit: &CircuitSnapshot, critical: &BTreeSet<String>, now: SystemTime) -> Self {
         let critical = critical.contains(&circuit.name);
         let closed = matches!(circuit.state, CircuitState::Closed | CircuitState::ForcedClosed);
         let status = if critical && circuit.refusing {
@@ -137,13 +140,13 @@ impl CircuitHealth {
             Status::Degraded
         };
         Self {
-            name: circuit.name,
+            name: circuit.name.clone(),
             status,
             state: circuit.state,
             since: now.checked_sub(circuit.age).unwrap_or(SystemTime::UNIX_EPOCH),
             age: circuit.age,
             cause: circuit.cause,
-            force_reason: circuit.force_reason,
+            force_reason: circuit.force_reason.clone(),
             retry_after: circuit.retry_after,
             critical,
             keys_in_break: circuit.keys_in_break,
