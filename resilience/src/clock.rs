@@ -60,6 +60,12 @@ pub(crate) fn nanos(span: Duration) -> u64 {
     span.as_nanos().min(1 << 60) as u64
 }
 
+/// A duration in milliseconds, rounded up. It is cut as by [`nanos`].
+#[cfg(any(feature = "redis", feature = "tonic"))]
+pub(crate) fn millis(span: Duration) -> u64 {
+    nanos(span).div_ceil(1_000_000)
+}
+
 /// An optional duration in one word. It is cut as by [`nanos`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Wait(u64);

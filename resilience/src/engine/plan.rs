@@ -130,4 +130,11 @@ impl Plan {
     pub fn balance(&self) -> Option<f64> {
         Some(self.account.budget.balance(self.allowance?, self.account.tally.calls(), clock::now()))
     }
+
+    /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.
+    #[cfg(any(feature = "reqwest", feature = "tower"))]
+    #[inline]
+    pub fn repeats(&self) -> bool {
+        self.retry.is_some() || self.hedge.is_some()
+    }
 }

@@ -8,10 +8,10 @@ use std::time::Duration;
 use redis::aio::ConnectionLike;
 use redis::{RedisResult, Script};
 
-use super::exchange::{LAPSE, Line, Request, millis};
+use super::exchange::{LAPSE, Line, Request};
 use super::task::{Instance, Link};
 use crate::circuit::{Breaker, Force, Hold, News, Report};
-use crate::clock::{self, Time};
+use crate::clock::{self, Time, millis};
 use crate::event::CircuitState;
 use crate::family::Family;
 

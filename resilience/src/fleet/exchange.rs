@@ -56,11 +56,6 @@ pub(super) async fn in_time<R>(limit: Duration, exchange: impl Future<Output = R
     tokio::time::timeout(limit, exchange).await.map_err(std::io::Error::from)?
 }
 
-/// A duration as the scripts take it.
-pub(super) fn millis(duration: Duration) -> u64 {
-    crate::clock::nanos(duration).div_ceil(1_000_000)
-}
-
 /// What went wrong, without the server's own words, which can quote a password back.
 pub(super) fn describe(error: &redis::RedisError) -> String {
     match (error.kind(), error.code()) {

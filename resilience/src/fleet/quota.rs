@@ -6,9 +6,9 @@ use std::time::Duration;
 use redis::aio::ConnectionLike;
 use redis::{ErrorKind, RedisResult, Script};
 
-use super::exchange::{LAPSE, Line, PERIOD, millis};
+use super::exchange::{LAPSE, Line, PERIOD};
 use super::task::{Instance, Link};
-use crate::clock::{self, Time};
+use crate::clock::{self, Time, millis};
 use crate::family::Family;
 use crate::rate_limit::{Limiter, TopUp, Usage, at_lower_rate};
 

@@ -73,7 +73,7 @@ where
         let plan = call.plan();
         let deadline = timeout::deadline(request.headers()).min(clock::after(plan.policy.deadline));
         let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
-        let (lender, upload) = Lender::new(request, plan.retry.is_some() || plan.hedge.is_some());
+        let (lender, upload) = Lender::new(request, plan.repeats());
         call.set_repeat(Repeat::IfNotSent);
         call.set_hold();
         call.end_by(deadline);

@@ -10,6 +10,7 @@ use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
 use super::timeout;
 use crate::classify::{Classify, Health, Known, Verdict};
+use crate::clock;
 use crate::rejection::{Rejection, RejectionKind, sources};
 
 /// How long the server wants a retry to wait, by gRFC A6.
@@ -113,7 +114,7 @@ impl From<Rejection> for Status {
         };
         let mut status = Self::new(code, rejection.to_string());
         if let Some(wait) = rejection.retry_after() {
-            status.metadata_mut().insert(PUSHBACK, MetadataValue::from(timeout::whole_millis(wait)));
+            status.metadata_mut().insert(PUSHBACK, MetadataValue::from(clock::millis(wait)));
         }
         status.set_source(Arc::new(rejection));
         status

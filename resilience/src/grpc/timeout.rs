@@ -55,13 +55,9 @@ fn read(headers: &HeaderMap) -> Option<Duration> {
 
 /// Rounds up, where tonic rounds down, so that the server never gives up before we do.
 pub(super) fn write(headers: &mut HeaderMap, timeout: Duration) {
-    let text = match whole_millis(timeout) {
+    let text = match clock::millis(timeout) {
         millis @ ..=LARGEST => format!("{millis}m"),
         millis => format!("{}M", millis.div_ceil(60_000).min(LARGEST)),
     };
     headers.insert(HEADER, HeaderValue::try_from(text).expect("digits and a letter are a header value"));
-}
-
-pub(super) fn whole_millis(span: Duration) -> u64 {
-    clock::nanos(span).div_ceil(1_000_000)
 }

@@ -95,7 +95,7 @@ impl PolicyMiddleware {
             call.set_hold();
         }
         let plan = call.plan();
-        let limit = (plan.retry.is_some() || plan.hedge.is_some()).then_some(plan.http.replay_limit)?;
+        let limit = plan.repeats().then_some(plan.http.replay_limit)?;
         if plan.http.is_safe_to_repeat(request.method(), request.headers()) {
             return Some(limit);
         }

@@ -50,7 +50,7 @@ impl<Req> Rules<Req> {
         if let Some(cost) = &self.cost {
             call.set_cost(cost(request));
         }
-        let repeats = call.plan().retry.is_some() || call.plan().hedge.is_some();
+        let repeats = call.plan().repeats();
         let copy = self.copy.filter(|_| repeats && self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
         call.set_repeat(if copy.is_some() { Repeat::Always } else { Repeat::Never });
         copy
