@@ -9,7 +9,7 @@ use tower::{Layer, service_fn};
 use crate::contender::{Caller, Contender, leak};
 use crate::dependency::{Request, Unavailable, serve};
 use crate::peers::tower::PerThread;
-use crate::work::{CONCURRENCY, DEADLINE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
+use crate::work::{CONCURRENCY, DEADLINE, LOW_RATE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
 use crate::{channel, client, server};
 
 #[derive(Clone, Copy, Debug, thiserror::Error, Classify)]
@@ -99,6 +99,14 @@ pub fn rate_limit() -> Vec<Contender> {
         serve(request).await
     }
     both(call, Policy::builder("rate_limit").rate_limit(RateLimit::new().rate(RATE)))
+}
+
+pub fn low_rate_limit() -> Vec<Contender> {
+    #[resilient(rate_limit(rate = LOW_RATE, burst = RATE))]
+    async fn call(request: Request) -> Result<u32, Error> {
+        serve(request).await
+    }
+    both(call, Policy::builder("low_rate_limit").rate_limit(RateLimit::new().rate(LOW_RATE).burst(RATE)))
 }
 
 pub fn keyed_attribute() -> Vec<Contender> {

@@ -16,6 +16,8 @@ pub const DEADLINE: Duration = Duration::from_secs(10);
 pub const OPEN_FOR: Duration = Duration::from_secs(3600);
 /// Calls per second; more than any contender can make, so that none is refused.
 pub const RATE: u32 = 1_000_000_000;
+/// Too low for our ration. Its burst is [`RATE`], so that no call is refused.
+pub const LOW_RATE: u32 = 1_000;
 
 pub struct Work {
     pub name: &'static str,
@@ -59,7 +61,8 @@ pub const WORKS: &[Work] = &[
     Work::new("retry", ours::retry, || vec![tower::retry(), backon::retry()]),
     Work::new("bulkhead", ours::bulkhead, || vec![tokio::bulkhead()]),
     Work::new("timeout", ours::timeout, || vec![tokio::timeout()]),
-    Work::new("rate limit", ours::rate_limit, || vec![governor::rate_limit()]),
+    Work::new("rate limit", ours::rate_limit, || vec![governor::rate_limit(RATE)]),
+    Work::new("low rate limit", ours::low_rate_limit, || vec![governor::rate_limit(LOW_RATE)]),
     // The card, with a key that it has seen before.
     Work::new("keyed attribute", ours::keyed_attribute, ours::unkeyed_attribute).against("no key"),
     Work::new("keyed builder", ours::keyed_builder, ours::unkeyed_builder).against("no key").growth(memory::key_growth),
