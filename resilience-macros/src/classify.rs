@@ -105,7 +105,8 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
             Some(quote!(#case { .. } => #verdict,))
         }
         (None, Some((member, ty))) => {
-            let judge = quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Probe::of(#error)).judge().verdict(#error));
+            let judge =
+                quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error));
             Some(quote!(#case { #member: #error, .. } => #judge.unwrap_or(#otherwise),))
         }
         (None, None) => None,
@@ -126,8 +127,8 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
     let registration = (input.generics.params.len() == input.generics.lifetimes().count()).then(|| {
         let lifetimes = input.generics.lifetimes().map(|_| quote!('static));
         quote!(#path::submit!(#path::Known(|#error| {
-            use #path::probes::*;
-            (&#path::Probe::<#name<#(#lifetimes),*>>(::core::marker::PhantomData)).find(#error)
+            use #path::dispatch::*;
+            (&#path::Dispatch::<#name<#(#lifetimes),*>>(::core::marker::PhantomData)).find(#error)
         }));)
     });
     quote! {
@@ -135,7 +136,7 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
         impl #parameters #path::Classify for #name #arguments #bounds {
             #[allow(deprecated)]
             fn classify(&self) -> #path::Verdict {
-                use #path::probes::*;
+                use #path::dispatch::*;
                 match self {
                     #(#arms)*
                     _ => #otherwise,

@@ -35,80 +35,65 @@
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-// Each paragraph imports only from itself and from those above it.
-
-mod clock;
-mod error;
-mod key;
+// Each folder imports only from those above it, which `.ci/imports` checks.
+mod base;
 mod options;
-mod random;
-mod rejection;
-mod sync;
-mod timer;
 
-mod classify;
-mod event;
-mod family;
-mod hub;
+mod runtime;
 
-mod bulkhead;
-mod circuit;
-mod rate_limit;
-mod retry;
+mod mechanism;
 
 mod engine;
 
 mod registry;
 
-#[doc(hidden)]
-#[path = "expansion.rs"]
-pub mod __private;
-#[cfg(feature = "config")]
-mod config;
-mod policy;
-#[cfg(feature = "testing")]
-pub mod testing;
+mod api;
 
-#[cfg(feature = "admin")]
-pub mod admin;
+mod adapters;
+mod ops;
+
 #[cfg(feature = "axum")]
-pub mod axum;
-#[cfg(feature = "redis")]
-pub mod fleet;
+pub use adapters::axum;
 #[cfg(feature = "tonic")]
-pub mod grpc;
+pub use adapters::grpc;
 #[cfg(feature = "http")]
-pub mod http;
+pub use adapters::http;
 #[cfg(feature = "reqwest")]
-pub mod reqwest;
-#[cfg(feature = "sqlx")]
-mod sqlx;
-pub mod telemetry;
+pub use adapters::reqwest;
 #[cfg(feature = "tower")]
-pub mod tower;
-
-pub use classify::{Classify, Verdict};
+pub use adapters::tower;
+#[doc(hidden)]
+pub use api::expansion as __private;
+pub use api::policy::{Policy, PolicyBuilder};
+#[cfg(feature = "testing")]
+pub use api::testing;
+pub use base::classify::{Classify, Verdict};
+pub use base::error::Error;
+pub use base::event::{Cause, CircuitState, Event, ListenerId};
+pub use base::rejection::{Rejection, RejectionKind};
+pub use engine::{attempt, remaining, settle_cost};
+pub use mechanism::counters::StopReason;
+#[cfg(feature = "admin")]
+pub use ops::admin;
 #[cfg(feature = "config")]
-pub use config::{Config, Watcher};
-pub use engine::{StopReason, attempt, remaining, settle_cost};
-pub use error::Error;
-pub use event::{Cause, CircuitState, Event, ListenerId};
+pub use ops::config::{Config, Watcher};
+#[cfg(feature = "redis")]
+pub use ops::fleet;
+pub use ops::telemetry;
 #[cfg(feature = "chaos")]
 pub use options::Chaos;
 pub use options::{Backoff, Bulkhead, Circuit, Counts, Hedge, Http, Mode, Origin, RateLimit, Retry, Streaming};
-pub use policy::{Policy, PolicyBuilder};
 pub use registry::{CircuitHandle, RateLimitHandle, Registry, registry};
-pub use rejection::{Rejection, RejectionKind};
 pub use resilience_macros::{Classify, resilient};
 
 /// The future and the stream that a [`Policy`] returns, and the markers in their types.
 pub mod call {
-    pub use crate::policy::{ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback};
+    pub use crate::api::policy::{ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback};
 }
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.
 pub mod report {
-    pub use crate::engine::Latency;
+    pub use crate::mechanism::latency::Latency;
     pub use crate::registry::{
         BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot,
         Snapshot,

@@ -338,7 +338,7 @@ impl Variable {
         let method = if self.is_self() { quote!(spare_or_freeze) } else { quote!(spare) };
         let take_spare = match mutability {
             Some(_) => quote_spanned!(span=> #private::Restartable::spare(&#name)),
-            None => quote!({ use #private::probes::*; (&#private::Probe::of(&#name)).#method(&#name) }),
+            None => quote!({ use #private::dispatch::*; (&#private::Dispatch::of(&#name)).#method(&#name) }),
         };
         replay.before_attempt.extend(quote!(#conditions let #spare = #take_spare;));
         // The borrow checker points at the whole of a macro call, so that is made to be the argument.

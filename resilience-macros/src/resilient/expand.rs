@@ -174,8 +174,8 @@ impl Expansion<'_> {
         self.options.classify.clone().unwrap_or_else(|| {
             quote_spanned! {span=>
                 |#result| #path::judge_result(#result, |#error| {
-                    use #path::probes::*;
-                    (&&&&&&&&&#path::Probe::of(#error)).judge().verdict(#error)
+                    use #path::dispatch::*;
+                    (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error)
                 })
             }
         })

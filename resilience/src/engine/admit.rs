@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use super::call::{Call, Phase, address};
 use super::context;
-use crate::bulkhead::{Acquired, Slot};
-use crate::circuit::Ticket;
-use crate::clock::{self, Time, Wait};
-use crate::rate_limit::{Progress, Tokens};
-use crate::rejection::RejectionKind::{
+use crate::base::rejection::RejectionKind::{
     self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, UnknownPolicy,
 };
-use crate::sync::Stripe;
-use crate::timer::Timer;
+use crate::mechanism::bulkhead::{Acquired, Slot};
+use crate::mechanism::circuit::Ticket;
+use crate::mechanism::rate_limit::{Progress, Tokens};
+use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::sync::Stripe;
+use crate::runtime::timer::Timer;
 
 impl Call {
     /// Ready once the body may run. Whatever a refused attempt has taken is released when it is settled.
@@ -99,7 +99,7 @@ impl Call {
         if let Some(limit) = self.rate_limit()
             && !self.permits.has_tokens
         {
-            (self.permits.has_tokens, self.permits.notes.tokens_used) = (limit.take_rationed(self.cost), self.cost);
+            (self.permits.has_tokens, self.permits.notes.tokens_used) = (limit.take_batched(self.cost), self.cost);
             if !self.permits.has_tokens && !self.take_tokens(waker)? {
                 return Ok(());
             }
@@ -210,7 +210,7 @@ impl Call {
     }
 
     fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> RejectionKind {
-        self.retry_after = Wait::new(retry_after);
+        self.retry_after = OptionalDuration::new(retry_after);
         kind
     }
 
@@ -233,7 +233,7 @@ impl Call {
         self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);
         if let Some(faults) = &plan.faults {
             self.phase = Phase::Delayed;
-            self.wake_at = now + faults.delay(&plan.account.hub.random).unwrap_or_default();
+            self.wake_at = now + faults.delay(&plan.account.context.random).unwrap_or_default();
         }
         self.hedge_at = self.hedge_due_after(now);
     }
@@ -245,7 +245,7 @@ impl Call {
         }
         (self.phase, self.wake_at) = (Phase::Running, Time::NEVER);
         let plan = self.plan();
-        let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.hub.random));
+        let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.context.random));
         Poll::Ready(if fails { Err(Injected) } else { Ok(()) })
     }
 }

@@ -8,10 +8,10 @@ use pin_project_lite::pin_project;
 use super::call::{Call, Phase};
 use super::hedge::Kept;
 use super::settle::Ended;
-use crate::classify::Verdict;
-use crate::clock::{self, Time};
-use crate::rejection::{Rejection, RejectionKind};
-use crate::timer::Timer;
+use crate::base::classify::Verdict;
+use crate::base::rejection::{Rejection, RejectionKind};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::timer::Timer;
 
 pin_project! {
     /// A call with the future of its current attempt. The body comes first, to be dropped before the permits are.

@@ -4,18 +4,18 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use super::context::{self, Frame, Notes};
-use super::lanes::{Lanes, Lease};
 use super::plan::{Binding, Plan};
-use super::tally::Counter;
-use crate::bulkhead::{Slot, Slots};
-use crate::circuit::{Breaker, Ticket};
-use crate::clock::{Time, Wait};
-use crate::family::{Choice, State};
-use crate::key::HashedKey;
-use crate::rate_limit::Limiter;
-use crate::rejection::RejectionKind;
-use crate::sync::WaiterId;
-use crate::timer::Timer;
+use super::plan_cell::{PlanCell, PlanRef};
+use crate::base::key::HashedKey;
+use crate::base::rejection::RejectionKind;
+use crate::mechanism::bulkhead::{ConcurrencyLimiter, Slot};
+use crate::mechanism::circuit::{CircuitBreaker, Ticket};
+use crate::mechanism::counters::Counter;
+use crate::mechanism::keyed::{Choice, State};
+use crate::mechanism::rate_limit::RateLimiter;
+use crate::runtime::clock::{OptionalDuration, Time};
+use crate::runtime::sync::WaiterId;
+use crate::runtime::timer::Timer;
 
 /// The steps of an attempt, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,9 +48,9 @@ pub(crate) enum Repeat {
 /// The states of the call's key, where the key splits them.
 #[derive(Clone)]
 pub(super) struct Members {
-    circuit: Choice<Breaker>,
-    rate_limit: Choice<Limiter>,
-    bulkhead: Choice<Slots>,
+    circuit: Choice<CircuitBreaker>,
+    rate_limit: Choice<RateLimiter>,
+    bulkhead: Choice<ConcurrencyLimiter>,
 }
 
 impl Members {
@@ -58,7 +58,7 @@ impl Members {
     fn of(key: &str, plan: &Plan) -> Self {
         #[inline(always)]
         fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
-            binding.as_ref().map_or(Choice::Whole, |binding| binding.family.choose(key, binding.named, max_keys))
+            binding.as_ref().map_or(Choice::Unkeyed, |binding| binding.keyed.choose(key, binding.named, max_keys))
         }
         let mut buffer = None;
         let key = HashedKey::new(key, &mut buffer);
@@ -132,15 +132,15 @@ pub struct Call {
     /// When a held result began to arrive.
     pub(super) responded: Time,
     /// The last backoff.
-    pub(super) last_wait: Wait,
+    pub(super) last_wait: OptionalDuration,
     /// That of the refusal which ends the call. It is not in the outcome, where it would have every success copied in
     /// odd pieces, which stalls the processor for a third of the call.
-    pub(super) retry_after: Wait,
-    pub(super) lease: Lease,
+    pub(super) retry_after: OptionalDuration,
+    pub(super) lease: PlanRef,
     pub(super) permits: Permits,
 }
 
-impl Lanes {
+impl PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
     #[inline(always)]
     pub fn call(&self) -> Call {
@@ -150,7 +150,7 @@ impl Lanes {
 
 impl Call {
     #[inline(always)]
-    pub(super) fn on(lease: Lease) -> Self {
+    pub(super) fn on(lease: PlanRef) -> Self {
         Self {
             lease,
             members: None,
@@ -166,8 +166,8 @@ impl Call {
             hedge_at: Time::NEVER,
             started: Time::NEVER,
             responded: Time::NEVER,
-            last_wait: Wait::NONE,
-            retry_after: Wait::NONE,
+            last_wait: OptionalDuration::NONE,
+            retry_after: OptionalDuration::NONE,
             has_fallback: false,
             holds: false,
             has_limit: false,
@@ -217,23 +217,23 @@ impl Call {
     }
 
     #[inline]
-    pub(super) fn circuit(&self) -> Option<&Breaker> {
+    pub(super) fn circuit(&self) -> Option<&CircuitBreaker> {
         pick(&self.plan().states.circuit, self.members.as_ref().map(|members| &members.circuit))
     }
 
     #[inline]
-    pub(super) fn rate_limit(&self) -> Option<&Limiter> {
+    pub(super) fn rate_limit(&self) -> Option<&RateLimiter> {
         pick(&self.plan().states.rate_limit, self.members.as_ref().map(|members| &members.rate_limit))
     }
 
     #[inline]
-    pub(super) fn bulkhead(&self) -> Option<&Slots> {
+    pub(super) fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
         pick(&self.plan().states.bulkhead, self.members.as_ref().map(|members| &members.bulkhead))
     }
 
     #[inline]
     pub(super) fn count(&self, counter: Counter) {
-        self.plan().account.tally.add(counter);
+        self.plan().account.counters.add(counter);
     }
 
     /// Waits out any backoff, gets admitted, and runs `body` until it ends or is cut short.
@@ -293,8 +293,8 @@ impl Call {
 
 #[inline]
 fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, choice: Option<&'a Choice<S>>) -> Option<&'a S> {
-    let family = &binding.as_ref()?.family;
-    Some(choice.map_or(&family.whole, |choice| family.state(choice)))
+    let keyed = &binding.as_ref()?.keyed;
+    Some(choice.map_or(&keyed.unkeyed, |choice| keyed.state(choice)))
 }
 
 /// Identifies a state for as long as a call keeps it alive.

@@ -6,8 +6,8 @@
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use crate::bulkhead::LenderId;
-use crate::clock::{self, Time};
+use crate::mechanism::bulkhead::LenderId;
+use crate::runtime::clock::{self, Time};
 
 #[derive(Clone, Copy)]
 pub(super) struct Frame {

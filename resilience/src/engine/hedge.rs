@@ -6,11 +6,11 @@ use std::task::{Context, Poll};
 use super::attempts::Runner;
 use super::call::{Call, Phase, Repeat};
 use super::settle::{Ended, Judgement};
-use super::tally::Counter;
-use crate::classify::{Health, Verdict};
-use crate::clock::{self, Time};
-use crate::event::Event;
-use crate::rejection::{Rejection, RejectionKind};
+use crate::base::classify::{Health, Verdict};
+use crate::base::event::Event;
+use crate::base::rejection::{Rejection, RejectionKind};
+use crate::mechanism::counters::Counter;
+use crate::runtime::clock::{self, Time};
 
 /// A call's extra attempts, once it has any. Other calls neither allocate nor have anything to drop.
 pub(super) struct Kept<Fut>(Option<Box<Hedges<Fut>>>);

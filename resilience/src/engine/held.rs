@@ -4,10 +4,10 @@ use std::task::{Context, Poll, ready};
 
 use super::call::{Call, Permits, Phase};
 use super::settle::Judgement;
-use crate::classify::Verdict;
-use crate::clock::{self, Time};
-use crate::rejection::{Rejection, RejectionKind};
-use crate::timer::Timer;
+use crate::base::classify::Verdict;
+use crate::base::rejection::{Rejection, RejectionKind};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::timer::Timer;
 
 impl Call {
     /// Keeps the call going after a success, for [`Held::take`]. `first_item` then limits each attempt.

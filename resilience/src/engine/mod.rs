@@ -12,18 +12,15 @@
 mod admit;
 mod attempts;
 mod call;
-mod chaos;
 mod context;
 mod hedge;
 mod held;
-mod lanes;
-mod latency;
 #[cfg(test)]
 mod models;
 mod plan;
+mod plan_cell;
 mod release;
 mod settle;
-mod tally;
 
 pub(crate) use attempts::Attempts;
 pub use call::Call;
@@ -32,10 +29,7 @@ pub(crate) use call::Repeat;
 pub(crate) use context::within;
 pub use context::{attempt, remaining, settle_cost};
 pub(crate) use held::Held;
-pub(crate) use lanes::Lanes;
-pub use latency::Latency;
-pub(crate) use plan::{Account, Binding, Bindings, Plan};
+pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
+pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;
-pub use tally::StopReason;
-pub(crate) use tally::{Counter, Totals};

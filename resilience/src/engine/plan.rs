@@ -3,45 +3,45 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
-use super::chaos::Faults;
-use super::latency::Histogram;
-use super::tally::Tally;
-use crate::bulkhead::Slots;
-use crate::circuit::Breaker;
-use crate::clock;
-use crate::family::{Family, State};
-use crate::hub::Hub;
+use crate::mechanism::bulkhead::ConcurrencyLimiter;
+use crate::mechanism::chaos::Faults;
+use crate::mechanism::circuit::CircuitBreaker;
+use crate::mechanism::counters::Counters;
+use crate::mechanism::keyed::{Keyed, State};
+use crate::mechanism::latency::Histogram;
+use crate::mechanism::rate_limit::RateLimiter;
+use crate::mechanism::retry::{Allowance, Budget};
 use crate::options::{
     ChaosSettings, Group, HedgeSettings, HttpSettings, Options, PolicySettings, RetrySettings, StreamSettings,
 };
-use crate::rate_limit::Limiter;
-use crate::retry::{Allowance, Budget};
+use crate::runtime::clock;
+use crate::runtime::registry_context::RegistryContext;
 
 /// What a policy keeps while its options change.
-pub(crate) struct Account {
+pub(crate) struct PolicyState {
     pub name: Arc<str>,
-    pub tally: Tally,
+    pub counters: Counters,
     /// Set once the registry measures latency.
     pub latency: OnceLock<Box<Histogram>>,
     pub budget: Budget,
-    pub hub: Arc<Hub>,
+    pub context: Arc<RegistryContext>,
 }
 
-impl Account {
-    pub fn new(name: &str, hub: &Arc<Hub>) -> Self {
+impl PolicyState {
+    pub fn new(name: &str, context: &Arc<RegistryContext>) -> Self {
         Self {
             name: name.into(),
-            tally: Tally::new(),
+            counters: Counters::new(),
             latency: OnceLock::new(),
             budget: Budget::default(),
-            hub: hub.clone(),
+            context: context.clone(),
         }
     }
 }
 
 /// A state that a policy uses.
 pub(crate) struct Binding<S: State> {
-    pub family: Arc<Family<S>>,
+    pub keyed: Arc<Keyed<S>>,
     /// Whether the policy gives it a name, which decides whether keys split it.
     pub named: bool,
     /// The family's name, for rejections.
@@ -49,23 +49,23 @@ pub(crate) struct Binding<S: State> {
 }
 
 impl<S: State> Binding<S> {
-    pub fn new(family: Arc<Family<S>>, named: bool) -> Self {
-        Self { name: Arc::from(&*family.name), family, named }
+    pub fn new(keyed: Arc<Keyed<S>>, named: bool) -> Self {
+        Self { name: Arc::from(&*keyed.name), keyed, named }
     }
 }
 
 /// Each clone has a name of its own, so that threads whose calls are refused share no reference count.
 impl<S: State> Clone for Binding<S> {
     fn clone(&self) -> Self {
-        Self::new(self.family.clone(), self.named)
+        Self::new(self.keyed.clone(), self.named)
     }
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Bindings {
-    pub circuit: Option<Binding<Breaker>>,
-    pub rate_limit: Option<Binding<Limiter>>,
-    pub bulkhead: Option<Binding<Slots>>,
+    pub circuit: Option<Binding<CircuitBreaker>>,
+    pub rate_limit: Option<Binding<RateLimiter>>,
+    pub bulkhead: Option<Binding<ConcurrencyLimiter>>,
 }
 
 impl Bindings {
@@ -77,7 +77,7 @@ impl Bindings {
 
 #[derive(Clone)]
 pub(crate) struct Plan {
-    pub account: Arc<Account>,
+    pub account: Arc<PolicyState>,
     pub states: Bindings,
     pub policy: PolicySettings,
     pub retry: Option<RetrySettings>,
@@ -97,7 +97,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `options` have their defaults filled in.
-    pub fn new(account: Arc<Account>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
+    pub fn new(account: Arc<PolicyState>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
         let policy = PolicySettings::read(options);
         let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
         let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
@@ -105,7 +105,7 @@ impl Plan {
         let budget = budget.or(hedge.as_ref().map(|hedge| (hedge.budget, hedge.max)));
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
         let timed = policy.timeout.or(policy.deadline).is_some();
-        let measured = account.hub.measures_latency.load(Ordering::SeqCst);
+        let measured = account.context.measures_latency.load(Ordering::SeqCst);
         if measured {
             account.latency.get_or_init(|| Box::new(Histogram::new()));
         }
@@ -128,7 +128,7 @@ impl Plan {
 
     /// The balance of the budget, if there is one.
     pub fn balance(&self) -> Option<f64> {
-        Some(self.account.budget.balance(self.allowance?, self.account.tally.calls(), clock::now()))
+        Some(self.account.budget.balance(self.allowance?, self.account.counters.calls(), clock::now()))
     }
 
     /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.

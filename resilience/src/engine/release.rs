@@ -2,12 +2,12 @@
 
 use super::call::{Call, Phase};
 use super::settle::Judgement;
-use super::tally::Counter;
-use crate::bulkhead::{Measurement, Slot};
-use crate::circuit::{Sample, Ticket};
-use crate::classify::{Health, Verdict};
-use crate::clock::{self, Time};
-use crate::sync::Stripe;
+use crate::base::classify::{Health, Verdict};
+use crate::mechanism::bulkhead::{Measurement, Slot};
+use crate::mechanism::circuit::{Sample, Ticket};
+use crate::mechanism::counters::Counter;
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::Stripe;
 
 impl Call {
     /// Frees what an attempt holds that will have no outcome, but for its ticket.

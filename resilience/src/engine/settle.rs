@@ -6,15 +6,15 @@ use std::time::Duration;
 use super::call::{Call, Phase, Repeat};
 use super::context;
 use super::plan::Binding;
-use super::tally::{Counter, StopReason};
-use crate::circuit::Ticket;
-use crate::classify::{Health, Verdict};
-use crate::clock::{self, Time, Wait};
-use crate::event::Event;
-use crate::family::State;
+use crate::base::classify::{Health, Verdict};
+use crate::base::event::Event;
+use crate::base::rejection::{Rejection, RejectionKind};
+use crate::mechanism::circuit::Ticket;
+use crate::mechanism::counters::{Counter, StopReason};
+use crate::mechanism::keyed::State;
+use crate::mechanism::retry;
 use crate::options::{DEFAULT_MAX_DELAY, RetrySettings};
-use crate::rejection::{Rejection, RejectionKind};
-use crate::retry;
+use crate::runtime::clock::{self, OptionalDuration, Time};
 
 /// The body's result, or why there is none.
 pub(crate) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
@@ -155,7 +155,7 @@ impl Call {
         self.count(Counter::Retry);
         self.emit(|policy| Event::Retry { policy, attempt: self.attempt, wait });
         (self.phase, self.attempt) = (Phase::Failed, self.attempt.saturating_add(1));
-        (self.wake_at, self.last_wait) = (now + wait, Wait::new(Some(wait)));
+        (self.wake_at, self.last_wait) = (now + wait, OptionalDuration::new(Some(wait)));
         None
     }
 
@@ -200,7 +200,7 @@ impl Call {
         if !verdict.is_retryable() {
             return None;
         }
-        let (last, random) = (self.last_wait.get().unwrap_or_default(), &self.plan().account.hub.random);
+        let (last, random) = (self.last_wait.get().unwrap_or_default(), &self.plan().account.context.random);
         let reason = match retry::wait(retry, self.attempt, last, verdict.hint, random) {
             _ if self.attempt > retry.max => StopReason::Exhausted,
             _ if !(self.may_repeat(verdict) && (retry.idempotent || verdict.not_sent)) => StopReason::NotRepeatable,
@@ -221,7 +221,9 @@ impl Call {
     /// Tells the budget of a failure, and says whether it allows another attempt.
     pub(super) fn note_failure(&self, futile: bool, now: Time) -> bool {
         let account = &self.plan().account;
-        self.plan().allowance.is_none_or(|allowance| account.budget.fail(allowance, futile, account.tally.calls(), now))
+        self.plan()
+            .allowance
+            .is_none_or(|allowance| account.budget.fail(allowance, futile, account.counters.calls(), now))
     }
 
     /// Ends the call, and says whether the fallback runs.
@@ -297,7 +299,7 @@ impl Call {
     #[inline(always)]
     pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
         let account = &self.plan().account;
-        account.hub.events.emit_with(|| event(account.name.clone()));
+        account.context.events.emit_with(|| event(account.name.clone()));
     }
 
     #[inline(never)]

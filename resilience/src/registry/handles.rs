@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CircuitSnapshot, Registry};
-use crate::circuit::{Breaker, Force};
-use crate::clock::{self, Time};
-use crate::event::CircuitState;
-use crate::family::Family;
-use crate::rate_limit::Limiter;
-use crate::sync::Deferred;
+use crate::base::event::CircuitState;
+use crate::mechanism::circuit::{CircuitBreaker, Force};
+use crate::mechanism::keyed::Keyed;
+use crate::mechanism::rate_limit::RateLimiter;
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::Deferred;
 
 impl Registry {
     /// The circuit of this name, if a policy uses it or the file defines it.
@@ -47,7 +47,7 @@ impl Registry {
 /// # Ok::<(), resilience::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct CircuitHandle(Arc<Family<Breaker>>);
+pub struct CircuitHandle(Arc<Keyed<CircuitBreaker>>);
 
 impl CircuitHandle {
     /// The circuit's name.
@@ -57,13 +57,13 @@ impl CircuitHandle {
 
     /// The state that calls without a key meet.
     pub fn state(&self) -> CircuitState {
-        self.0.whole.state()
+        self.0.unkeyed.state()
     }
 
     /// Whether it is in step with the fleet, so that a force or a reset reaches every instance now. One that is given
     /// while it is not holds here at once, and everywhere when Redis is back. `None` unless the circuit is `shared`.
     pub fn in_sync(&self) -> Option<bool> {
-        self.0.whole.status(clock::now()).in_sync
+        self.0.unkeyed.status(clock::now()).in_sync
     }
 
     /// Its state with its counts, as in [`Registry::snapshot`].
@@ -122,7 +122,7 @@ impl CircuitHandle {
     fn force(&self, state: CircuitState, ttl: Option<Duration>, reason: &str) {
         let reason: Option<Arc<str>> = (!reason.is_empty()).then(|| reason.into());
         self.steer(|circuit, now, later| {
-            circuit.steer(Some(Force { state, ends: now.after(ttl), reason: reason.clone() }), now, later);
+            circuit.steer(Some(Force { state, ends: ttl.map(|ttl| now + ttl), reason: reason.clone() }), now, later);
         });
     }
 
@@ -133,10 +133,10 @@ impl CircuitHandle {
 
     #[cfg(feature = "testing")]
     pub(crate) fn trip(&self) {
-        self.steer(Breaker::trip);
+        self.steer(CircuitBreaker::trip);
     }
 
-    fn steer(&self, steer: impl Fn(&Breaker, Time, &mut Deferred)) {
+    fn steer(&self, steer: impl Fn(&CircuitBreaker, Time, &mut Deferred)) {
         let (mut later, now) = (Deferred::default(), clock::now());
         self.0.for_each(|_, circuit| steer(circuit, now, &mut later));
     }
@@ -150,13 +150,13 @@ impl fmt::Debug for CircuitHandle {
 
 /// A rate limit in a registry.
 #[derive(Clone)]
-pub struct RateLimitHandle(Arc<Family<Limiter>>);
+pub struct RateLimitHandle(Arc<Keyed<RateLimiter>>);
 
 impl RateLimitHandle {
     /// Corrects the balance for a finished call that had a `cost` of `reserved` and used `used`. Inside the call's
     /// body, [`settle_cost`](crate::settle_cost) does the same.
     pub fn settle(&self, reserved: u32, used: u32) {
-        self.0.whole.settle(reserved, used);
+        self.0.unkeyed.settle(reserved, used);
     }
 
     /// As [`settle`](Self::settle), for a key that has a limit of its own.

@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use tokio::runtime::{Handle, Id};
 
 use super::Registry;
-use crate::sync::Deferred;
+use crate::runtime::sync::Deferred;
 
 /// The last entry for a runtime holds, so that isolations can nest.
 static ISOLATED: RwLock<Vec<(Id, Registry)>> = RwLock::new(Vec::new());

@@ -6,28 +6,28 @@ use std::sync::Arc;
 
 use super::layer::StateId;
 use super::model::{Model, Touched};
-use super::recipe::Recipe;
+use super::name_table::NameTable;
+use super::resolved_policy::ResolvedPolicy;
 use super::sharing::is_shared;
-use super::shelf::Shelf;
-use crate::bulkhead::Slots;
-use crate::circuit::Breaker;
-use crate::engine::{Account, Binding, Bindings, Lanes, Plan};
-use crate::family::{Family, State};
-use crate::hub::Hub;
+use crate::engine::{Binding, Bindings, Plan, PlanCell, PolicyState};
+use crate::mechanism::bulkhead::ConcurrencyLimiter;
+use crate::mechanism::circuit::CircuitBreaker;
+use crate::mechanism::keyed::{Keyed, State};
+use crate::mechanism::rate_limit::RateLimiter;
 use crate::options::Group;
-use crate::rate_limit::Limiter;
-use crate::sync::Deferred;
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::Deferred;
 
 #[derive(Default)]
 pub(super) struct Live {
-    hub: Arc<Hub>,
+    context: Arc<RegistryContext>,
     /// Those that something defines or that a function refers to.
-    pub policies: Shelf<Lanes>,
+    pub policies: NameTable<PlanCell>,
     /// By site. Each has plans of its own, since it may be unable to do all that its policy says.
-    pub functions: HashMap<usize, Arc<Lanes>>,
-    pub circuits: Shelf<Family<Breaker>>,
-    pub bulkheads: Shelf<Family<Slots>>,
-    pub rate_limits: Shelf<Family<Limiter>>,
+    pub functions: HashMap<usize, Arc<PlanCell>>,
+    pub circuits: NameTable<Keyed<CircuitBreaker>>,
+    pub bulkheads: NameTable<Keyed<ConcurrencyLimiter>>,
+    pub rate_limits: NameTable<Keyed<RateLimiter>>,
     /// The states that say `shared = true`.
     pub shared: BTreeSet<StateId>,
     /// The expected size of the fleet, once the registry has joined one.
@@ -35,16 +35,16 @@ pub(super) struct Live {
 }
 
 impl Live {
-    pub fn new(hub: Arc<Hub>) -> Self {
-        Self { hub, ..Self::default() }
+    pub fn new(context: Arc<RegistryContext>) -> Self {
+        Self { context, ..Self::default() }
     }
 
     pub fn commit(&mut self, model: &Model, touched: &Touched, later: &mut Deferred) {
         for state in &touched.states {
             let shared = match state.kind {
-                Group::Circuit => commit_state(&mut self.circuits, state, model, &self.hub, later),
-                Group::Bulkhead => commit_state(&mut self.bulkheads, state, model, &self.hub, later),
-                _ => commit_state(&mut self.rate_limits, state, model, &self.hub, later),
+                Group::Circuit => commit_state(&mut self.circuits, state, model, &self.context, later),
+                Group::Bulkhead => commit_state(&mut self.bulkheads, state, model, &self.context, later),
+                _ => commit_state(&mut self.rate_limits, state, model, &self.context, later),
             };
             if shared {
                 self.shared.insert(state.clone());
@@ -62,7 +62,7 @@ impl Live {
     pub fn divide_quota(&self, state: &StateId) {
         let limit = self.rate_limits.get(&state.name).filter(|_| state.kind == Group::RateLimit);
         if let (Some(limit), Some(instances)) = (limit, self.instances) {
-            limit.whole.share_among(instances);
+            limit.unkeyed.share_among(instances);
         }
     }
 
@@ -71,11 +71,11 @@ impl Live {
         if defined.is_none() && functions.is_empty() {
             return self.policies.retire(name);
         }
-        let unknown = Recipe::unknown(name);
+        let unknown = ResolvedPolicy::unknown(name);
         let recipe = defined.unwrap_or(&unknown);
         let existing = self.policies.revive(name);
         let account =
-            existing.as_ref().map_or_else(|| Arc::new(Account::new(name, &self.hub)), |lanes| lanes.account());
+            existing.as_ref().map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.account());
         let (options, undefined) = (recipe.filled(model.defaults()), recipe.undefined.as_deref());
         let states = Bindings {
             circuit: binding(&self.circuits, recipe, Group::Circuit),
@@ -88,26 +88,26 @@ impl Live {
                 if function.can_reject() { (states.clone(), undefined) } else { Default::default() };
             let plan = Plan::new(account.clone(), &function.restrict(&options), states, undefined);
             match self.functions.entry(function.site.id()) {
-                Entry::Occupied(lanes) => lanes.get().replace(plan),
-                Entry::Vacant(vacant) => drop(vacant.insert(Arc::new(Lanes::new(plan)))),
+                Entry::Occupied(plans) => plans.get().replace(plan),
+                Entry::Vacant(vacant) => drop(vacant.insert(Arc::new(PlanCell::new(plan)))),
             }
         }
         let plan = Plan::new(account, &options, states, undefined);
         match existing {
             // The handles of a removed policy go on under its last settings.
             Some(_) if defined.is_none() => {}
-            Some(lanes) => lanes.replace(plan),
-            None => self.policies.insert(name, Arc::new(Lanes::new(plan))),
+            Some(plans) => plans.replace(plan),
+            None => self.policies.insert(name, Arc::new(PlanCell::new(plan))),
         }
     }
 }
 
 /// Says whether the state is shared.
 fn commit_state<S: State>(
-    shelf: &mut Shelf<Family<S>>,
+    shelf: &mut NameTable<Keyed<S>>,
     id: &StateId,
     model: &Model,
-    hub: &Arc<Hub>,
+    context: &Arc<RegistryContext>,
     later: &mut Deferred,
 ) -> bool {
     if !model.has_state(id) {
@@ -116,13 +116,13 @@ fn commit_state<S: State>(
     }
     let (options, _) = model.state(id);
     match shelf.revive(&id.name) {
-        Some(family) => family.configure(&options, later),
-        None => shelf.insert(&id.name, Arc::new(Family::new(&id.name, &options, hub))),
+        Some(keyed) => keyed.configure(&options, later),
+        None => shelf.insert(&id.name, Arc::new(Keyed::new(&id.name, &options, context))),
     }
     is_shared(id.kind, &options)
 }
 
-fn binding<S: State>(shelf: &Shelf<Family<S>>, recipe: &Recipe, kind: Group) -> Option<Binding<S>> {
+fn binding<S: State>(shelf: &NameTable<Keyed<S>>, recipe: &ResolvedPolicy, kind: Group) -> Option<Binding<S>> {
     let used = recipe.used(kind)?;
     Some(Binding::new(shelf.get(&used.state.name)?.clone(), used.named))
 }

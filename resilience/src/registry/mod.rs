@@ -4,34 +4,34 @@
 //! new problem is it committed to the `Live` objects, which calls use. So a change is all or nothing, and since calls
 //! hold their objects themselves, they never take the registry's lock.
 
-mod claims;
-#[cfg(feature = "redis")]
-mod enlisted;
 mod explain;
+#[cfg(feature = "redis")]
+mod fleet_link;
 mod handles;
 #[cfg(feature = "testing")]
 pub(crate) mod isolation;
 mod layer;
 mod live;
 mod model;
+mod name_table;
 #[cfg(feature = "admin")]
 mod overrides;
-mod recipe;
 #[cfg(feature = "config")]
 mod reload;
+mod resolved_policy;
 mod sharing;
-mod shelf;
 mod site;
 mod snapshot;
+mod state_definitions;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use once_cell::sync::OnceCell;
 
-#[cfg(feature = "redis")]
-pub(crate) use enlisted::Enlisted;
 pub use explain::{Explained, Explanation};
+#[cfg(feature = "redis")]
+pub(crate) use fleet_link::FleetLink;
 pub use handles::{CircuitHandle, RateLimitHandle};
 #[cfg(feature = "config")]
 pub(crate) use layer::{Layer, Loaded, StateId, fold, key_path, section};
@@ -44,13 +44,13 @@ pub(crate) use reload::Watch;
 pub use site::{Abilities, Site};
 pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, Snapshot};
 
-use crate::engine::Lanes;
-use crate::error::Error;
-use crate::event::{Event, ListenerId};
-use crate::hub::Hub;
+use crate::base::error::Error;
+use crate::base::event::{Event, ListenerId};
+use crate::engine::PlanCell;
 use crate::options::Options;
-use crate::random::Random;
-use crate::sync::Deferred;
+use crate::runtime::random::Random;
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::Deferred;
 
 /// The global registry, which knows every annotated function before its first call.
 ///
@@ -82,12 +82,12 @@ fn global() -> &'static Registry {
 pub struct Registry(Arc<Shared>);
 
 struct Shared {
-    hub: Arc<Hub>,
-    books: Mutex<Books>,
+    context: Arc<RegistryContext>,
+    books: Mutex<RegistryState>,
 }
 
 #[derive(Default)]
-struct Books {
+struct RegistryState {
     model: Model,
     live: Live,
     reloads: ReloadSnapshot,
@@ -110,9 +110,9 @@ impl Registry {
     }
 
     fn create(seed: Option<u64>) -> Self {
-        let hub = Arc::new(Hub { random: Random::new(seed), ..Hub::default() });
-        let books = Books { live: Live::new(hub.clone()), ..Books::default() };
-        Self(Arc::new(Shared { hub, books: Mutex::new(books) }))
+        let context = Arc::new(RegistryContext { random: Random::new(seed), ..RegistryContext::default() });
+        let books = RegistryState { live: Live::new(context.clone()), ..RegistryState::default() };
+        Self(Arc::new(Shared { context, books: Mutex::new(books) }))
     }
 
     fn with_functions(seed: Option<u64>, later: &mut Deferred) -> Self {
@@ -121,11 +121,11 @@ impl Registry {
         registry
     }
 
-    pub(crate) fn hub(&self) -> &Arc<Hub> {
-        &self.0.hub
+    pub(crate) fn context(&self) -> &Arc<RegistryContext> {
+        &self.0.context
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
+    fn books(&self) -> MutexGuard<'_, RegistryState> {
         self.0.books.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -136,7 +136,7 @@ impl Registry {
     ///
     /// If there is any such problem.
     pub fn check(&self) -> Result<(), Error> {
-        let Books { model, live, .. } = &*self.books();
+        let RegistryState { model, live, .. } = &*self.books();
         let problems = model.problems(&model.everything()).into_iter().map(|problem| problem.text);
         Error::unless_empty(problems.chain(model.unused_entries()).chain(live.sharing_problems()))
     }
@@ -152,7 +152,7 @@ impl Registry {
     /// get [`UnknownPolicy`](crate::RejectionKind::UnknownPolicy), unless something else defines it too.
     pub fn remove(&self, name: &str) -> bool {
         let mut later = Deferred::default();
-        let Books { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.books();
         let (previous, touched) = model.set_built(name, None);
         live.commit(model, &touched, &mut later);
         previous.is_some()
@@ -171,23 +171,23 @@ impl Registry {
     /// });
     /// ```
     pub fn on_event(&self, listener: impl Fn(&Event) + Send + Sync + 'static) -> ListenerId {
-        self.0.hub.events.listen(listener)
+        self.0.context.events.listen(listener)
     }
 
     /// Stops calling a listener.
     pub fn remove_listener(&self, listener: ListenerId) {
-        self.0.hub.events.forget(listener);
+        self.0.context.events.forget(listener);
     }
 
-    pub(crate) fn lanes(&self, name: &str) -> Option<Arc<Lanes>> {
-        let Books { model, live, .. } = &mut *self.books();
+    pub(crate) fn plans(&self, name: &str) -> Option<Arc<PlanCell>> {
+        let RegistryState { model, live, .. } = &mut *self.books();
         model.mark_used(name).then(|| live.policies.get(name).cloned())?
     }
 
     /// Sets what the builder defines under `name`.
-    pub(crate) fn define(&self, name: &str, options: Options) -> Result<Arc<Lanes>, Error> {
+    pub(crate) fn define(&self, name: &str, options: Options) -> Result<Arc<PlanCell>, Error> {
         let mut later = Deferred::default();
-        let Books { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.books();
         let (previous, touched) = model.set_built(name, Some(Arc::new(options)));
         let blocking = model.problems(&touched).into_iter().filter(|problem| problem.blocks);
         if let Err(error) = Error::unless_empty(blocking.map(|problem| problem.text)) {
@@ -199,7 +199,7 @@ impl Registry {
     }
 }
 
-impl Books {
+impl RegistryState {
     /// Problems cannot be returned from here, so they are logged.
     fn add_functions(&mut self, sites: Vec<&'static Site>, later: &mut Deferred) {
         let touched = self.model.add_functions(sites);

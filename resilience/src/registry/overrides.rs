@@ -14,11 +14,11 @@ use tokio::runtime::Handle;
 use super::layer::{Layer, Loaded, StateId, key_path, section};
 use super::model::Model;
 use super::reload::Gaps;
-use super::{Books, Registry, Shared};
-use crate::clock::{self, Time};
-use crate::error::Error;
+use super::{Registry, RegistryState, Shared};
+use crate::base::error::Error;
 use crate::options::{Group, Key, Options, Origin};
-use crate::sync::Deferred;
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::Deferred;
 
 pub(crate) const MAX_OVERRIDES: usize = 100;
 const MAX_ENDED: usize = 50;
@@ -153,7 +153,7 @@ fn expire(registry: &Weak<Shared>, is_keeper: bool) -> Option<Duration> {
     next.map(|next| next.since(clock::now()))
 }
 
-impl Books {
+impl RegistryState {
     pub(super) fn has_overrides(&self) -> bool {
         !self.overrides.live.is_empty()
     }

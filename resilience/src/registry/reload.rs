@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::layer::{Layer, Loaded, key_path, section};
 use super::model::Model;
-use super::{Books, Registry};
-use crate::error::Error;
-use crate::event::Event;
+use super::{Registry, RegistryState};
+use crate::base::error::Error;
+use crate::base::event::Event;
 use crate::options::{Group, Options, Origin};
-use crate::sync::Deferred;
+use crate::runtime::sync::Deferred;
 
 /// The right to reload a registry unattended. It ends when a later one is given out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,12 +54,12 @@ impl Registry {
 
     fn record(
         &self,
-        books: &mut Books,
+        books: &mut RegistryState,
         source: &Arc<str>,
         outcome: Result<usize, Error>,
         later: &mut Deferred,
     ) -> Result<(), Error> {
-        let (reloads, source, hub) = (&mut books.reloads, source.clone(), self.0.hub.clone());
+        let (reloads, source, context) = (&mut books.reloads, source.clone(), self.0.context.clone());
         let had_failed = reloads.last_error.take().is_some();
         let event = match outcome.clone() {
             Ok(0) if !had_failed => return Ok(()),
@@ -73,7 +73,7 @@ impl Registry {
                 Event::ReloadFailed { source, error }
             }
         };
-        later.push(move || hub.events.emit(&event));
+        later.push(move || context.events.emit(&event));
         outcome.map(drop)
     }
 }
@@ -92,7 +92,7 @@ impl Gaps {
     }
 }
 
-impl Books {
+impl RegistryState {
     /// Replaces the file's layer, unless the result has a problem that the code alone has not. Returns the number of
     /// values that changed.
     fn set_file(&mut self, loaded: Loaded, on_gaps: Gaps, later: &mut Deferred) -> Result<usize, Error> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::layer::StateId;
 use super::live::Live;
 use super::model::Model;
-use crate::family::{Family, State};
+use crate::mechanism::keyed::{Keyed, State};
 use crate::options::{Group, Options, Origin, Value};
 
 pub(super) fn is_shared(kind: Group, options: &Options) -> bool {
@@ -43,8 +43,8 @@ impl Model {
 impl Live {
     /// What only shows at run time: a missing store, and keys that calls have given.
     pub fn sharing_problems(&self) -> Vec<String> {
-        fn met_key<S: State>(family: Option<&Arc<Family<S>>>) -> bool {
-            family.is_some_and(|family| family.has_refused_a_key())
+        fn met_key<S: State>(keyed: Option<&Arc<Keyed<S>>>) -> bool {
+            keyed.is_some_and(|keyed| keyed.has_refused_a_key())
         }
         let mut problems = Vec::new();
         for state in &self.shared {

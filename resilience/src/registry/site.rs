@@ -5,9 +5,9 @@ use std::sync::Arc;
 use once_cell::sync::OnceCell;
 
 use super::{Registry, global};
-use crate::engine::{Call, Lanes};
+use crate::engine::{Call, PlanCell};
 use crate::options::{Entry, Group, Key, Options, Origin, Value};
-use crate::sync::Deferred;
+use crate::runtime::sync::Deferred;
 
 /// What a function's expansion is able to do. No policy can make it do more.
 #[derive(Clone, Copy, Debug)]
@@ -31,7 +31,7 @@ pub struct Site {
     abilities: Abilities,
     place: (&'static str, u32),
     /// Its plans in the global registry.
-    lanes: OnceCell<Arc<Lanes>>,
+    plans: OnceCell<Arc<PlanCell>>,
 }
 
 inventory::collect!(&'static Site);
@@ -45,7 +45,7 @@ impl Site {
         abilities: Abilities,
         place: (&'static str, u32),
     ) -> Self {
-        Self { path, policy, entries, abilities, place, lanes: OnceCell::new() }
+        Self { path, policy, entries, abilities, place, plans: OnceCell::new() }
     }
 
     /// Begins a call of the function.
@@ -55,21 +55,21 @@ impl Site {
         if let Some(isolated) = super::isolation::current() {
             return self.lanes_in(&isolated).call();
         }
-        self.lanes.get().unwrap_or_else(|| self.bind_late()).call()
+        self.plans.get().unwrap_or_else(|| self.bind_late()).call()
     }
 
     #[cold]
-    fn bind_late(&'static self) -> &'static Arc<Lanes> {
+    fn bind_late(&'static self) -> &'static Arc<PlanCell> {
         self.bind(global());
-        self.lanes.wait()
+        self.plans.wait()
     }
 
     pub(super) fn bind(&'static self, global: &Registry) {
-        let _ = self.lanes.set(self.lanes_in(global));
+        let _ = self.plans.set(self.lanes_in(global));
     }
 
     /// A function that the registry does not know yet, as in a library loaded at run time, joins it now.
-    fn lanes_in(&'static self, registry: &Registry) -> Arc<Lanes> {
+    fn lanes_in(&'static self, registry: &Registry) -> Arc<PlanCell> {
         let mut later = Deferred::default();
         let mut books = registry.books();
         if !books.live.functions.contains_key(&self.id()) {

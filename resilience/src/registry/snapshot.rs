@@ -3,16 +3,18 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{Books, Registry};
-use crate::bulkhead::Slots;
-use crate::circuit::Breaker;
-use crate::clock::{self, Time};
-use crate::engine::{Counter, Lanes, Latency, StopReason, Totals};
-use crate::event::{Cause, CircuitState};
-use crate::family::Family;
-use crate::rate_limit::Limiter;
-use crate::rejection::RejectionKind;
-use crate::sync::Deferred;
+use super::{Registry, RegistryState};
+use crate::base::event::{Cause, CircuitState};
+use crate::base::rejection::RejectionKind;
+use crate::engine::PlanCell;
+use crate::mechanism::bulkhead::ConcurrencyLimiter;
+use crate::mechanism::circuit::CircuitBreaker;
+use crate::mechanism::counters::{Counter, StopReason, Totals};
+use crate::mechanism::keyed::Keyed;
+use crate::mechanism::latency::Latency;
+use crate::mechanism::rate_limit::RateLimiter;
+use crate::runtime::clock;
+use crate::runtime::sync::Deferred;
 
 /// A registry at about one moment. Each list is in order of name.
 #[derive(Clone, Debug, PartialEq)]
@@ -168,8 +170,8 @@ impl Registry {
     /// ```
     pub fn measure_latency(&self) {
         let mut later = Deferred::default();
-        let Books { model, live, .. } = &mut *self.books();
-        if !self.hub().measures_latency.swap(true, Ordering::SeqCst) {
+        let RegistryState { model, live, .. } = &mut *self.books();
+        if !self.context().measures_latency.swap(true, Ordering::SeqCst) {
             live.commit(model, &model.everything(), &mut later);
         }
     }
@@ -177,15 +179,15 @@ impl Registry {
     /// Every policy and state, with its counts.
     pub fn snapshot(&self) -> Snapshot {
         let (policies, circuits, bulkheads, rate_limits, reloads) = {
-            let Books { live, reloads, .. } = &*self.books();
+            let RegistryState { live, reloads, .. } = &*self.books();
             (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all(), reloads.clone())
         };
         Snapshot {
-            policies: policies.iter().map(|lanes| PolicySnapshot::of(lanes)).collect(),
-            circuits: circuits.iter().map(|family| CircuitSnapshot::of(family)).collect(),
-            bulkheads: bulkheads.iter().map(|family| BulkheadSnapshot::of(family)).collect(),
-            rate_limits: rate_limits.iter().filter_map(|family| RateLimitSnapshot::of(family)).collect(),
-            redis_reachable: self.0.hub.redis_reachable(),
+            policies: policies.iter().map(|plans| PolicySnapshot::of(plans)).collect(),
+            circuits: circuits.iter().map(|keyed| CircuitSnapshot::of(keyed)).collect(),
+            bulkheads: bulkheads.iter().map(|keyed| BulkheadSnapshot::of(keyed)).collect(),
+            rate_limits: rate_limits.iter().filter_map(|keyed| RateLimitSnapshot::of(keyed)).collect(),
+            redis_reachable: self.0.context.redis_reachable(),
             reloads,
         }
     }
@@ -218,9 +220,9 @@ fn find<'a, T>(sorted: &'a [T], name: &str, name_of: impl Fn(&T) -> &str) -> Opt
 }
 
 impl PolicySnapshot {
-    fn of(lanes: &Lanes) -> Self {
-        let plan = lanes.plan();
-        let totals = plan.account.tally.totals();
+    fn of(plans: &PlanCell) -> Self {
+        let plan = plans.plan();
+        let totals = plan.account.counters.totals();
         let [succeeded, failed, cancelled] =
             [Counter::Succeeded, Counter::Failed, Counter::Cancelled].map(|c| totals.get(c));
         let rejected = RejectionKind::ALL.into_iter().map(|kind| totals.get(Counter::Rejected(kind))).sum();
@@ -257,12 +259,12 @@ impl PolicySnapshot {
 }
 
 impl CircuitSnapshot {
-    pub(super) fn of(family: &Family<Breaker>) -> Self {
+    pub(super) fn of(keyed: &Keyed<CircuitBreaker>) -> Self {
         let now = clock::now();
-        let status = family.whole.status(now);
+        let status = keyed.unkeyed.status(now);
         let force = status.force.as_ref();
         let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
-        family.for_each(|key, circuit| {
+        keyed.for_each(|key, circuit| {
             if key.is_some() {
                 let state = circuit.state();
                 keys_by_state[state as usize] += 1;
@@ -270,14 +272,14 @@ impl CircuitSnapshot {
             }
         });
         Self {
-            name: family.name.to_string(),
+            name: keyed.name.to_string(),
             state: status.state,
             age: status.age,
             cause: status.cause,
             retry_after: status.retry_after,
-            force_left: force.filter(|force| force.ends != Time::NEVER).map(|force| force.ends.since(now)),
+            force_left: force.and_then(|force| Some(force.ends?.since(now))),
             force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
-            refusing: in_break(status.state, || status.retry_after) && family.whole.is_open(),
+            refusing: in_break(status.state, || status.retry_after) && keyed.unkeyed.is_open(),
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
@@ -301,10 +303,10 @@ fn in_break(state: CircuitState, time_left: impl FnOnce() -> Option<Duration>) -
 }
 
 impl BulkheadSnapshot {
-    fn of(family: &Family<Slots>) -> Self {
-        let limit = family.whole.status().limit;
-        let mut snapshot = Self { name: family.name.to_string(), limit, in_flight: 0, queued: 0, keys: 0 };
-        family.for_each(|key, bulkhead| {
+    fn of(keyed: &Keyed<ConcurrencyLimiter>) -> Self {
+        let limit = keyed.unkeyed.status().limit;
+        let mut snapshot = Self { name: keyed.name.to_string(), limit, in_flight: 0, queued: 0, keys: 0 };
+        keyed.for_each(|key, bulkhead| {
             let status = bulkhead.status();
             snapshot.in_flight += status.in_flight;
             snapshot.queued += status.queued;
@@ -315,11 +317,11 @@ impl BulkheadSnapshot {
 }
 
 impl RateLimitSnapshot {
-    fn of(family: &Family<Limiter>) -> Option<Self> {
-        let status = family.whole.status()?;
+    fn of(keyed: &Keyed<RateLimiter>) -> Option<Self> {
+        let status = keyed.unkeyed.status()?;
         let mut snapshot =
-            Self { name: family.name.to_string(), tokens: status.tokens, queued: 0, keys: 0, in_sync: status.in_sync };
-        family.for_each(|key, limit| {
+            Self { name: keyed.name.to_string(), tokens: status.tokens, queued: 0, keys: 0, in_sync: status.in_sync };
+        keyed.for_each(|key, limit| {
             snapshot.queued += limit.status().map_or(0, |status| status.queued);
             snapshot.keys += u64::from(key.is_some());
         });

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Model, Touched, Written};
-use crate::error::Error;
+use crate::base::error::Error;
 use crate::options::Options;
 use crate::registry::layer::{Layer, Loaded};
 

@@ -9,10 +9,10 @@ mod layers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::claims::{Claims, states_of};
 use super::layer::{Layer, StateId, fold, key_path, section};
-use super::recipe::{Problem, Recipe, Sources};
+use super::resolved_policy::{Problem, ResolvedPolicy, Sources};
 use super::site::{Function, Site};
+use super::state_definitions::{StateDefinitions, states_of};
 use crate::options::{Group, Key, Options, Origin};
 
 /// The longest chain of `extends`.
@@ -39,11 +39,11 @@ pub(super) struct Model {
     /// The file's, under the environment's and the overrides'.
     defaults: Options,
     /// One for each policy that something defines.
-    recipes: BTreeMap<Name, Recipe>,
+    recipes: BTreeMap<Name, ResolvedPolicy>,
     /// The parent in force, and the one that the code names.
     parents: BTreeMap<Name, BTreeSet<Name>>,
     children: BTreeMap<Name, BTreeSet<Name>>,
-    claims: Claims,
+    claims: StateDefinitions,
 }
 
 /// The names that a change bears on.
@@ -148,7 +148,7 @@ impl Model {
     fn refresh(&mut self, names: BTreeSet<Name>) -> Touched {
         let policies = closure(names, |name| self.children.get(name).into_iter().flatten());
         let (mut states, mut redefined) = (BTreeSet::new(), BTreeSet::new());
-        let mut touch = |recipe: &Recipe| {
+        let mut touch = |recipe: &ResolvedPolicy| {
             states.extend(states_of(recipe).cloned());
             redefined.extend(recipe.claims.iter().map(|(state, _)| state.clone()));
         };
@@ -190,7 +190,7 @@ impl Model {
 
         let Some(sources) = self.written.sources(name) else { return };
         let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.recipes.get(parent));
-        let mut recipe = Recipe::new(&sources, base);
+        let mut recipe = ResolvedPolicy::new(&sources, base);
         recipe.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
         if let (Some((parent, origin)), None) = (parent, base) {
             let blocks = endless.is_some() || !origin.is_code();
@@ -209,7 +209,7 @@ impl Model {
         &self.defaults
     }
 
-    pub fn recipe(&self, name: &str) -> Option<&Recipe> {
+    pub fn recipe(&self, name: &str) -> Option<&ResolvedPolicy> {
         self.recipes.get(name)
     }
 
@@ -259,7 +259,9 @@ impl Model {
             |state| self.claims.definitions(state).chain(self.written.entries(state).into_iter().flatten()).count() > 0;
         let mut warnings = Vec::new();
         for (name, recipe) in &self.recipes {
-            for super::recipe::Use { state, origin, .. } in recipe.uses.iter().filter(|used| !used.origin.is_code()) {
+            for super::resolved_policy::Use { state, origin, .. } in
+                recipe.uses.iter().filter(|used| !used.origin.is_code())
+            {
                 let left = recipe.claims.iter().find(|(claimed, _)| claimed.kind == state.kind && claimed != state);
                 warnings.extend(left.filter(|_| !is_defined(state)).map(|(left, _)| {
                     format!("policy `{name}`: {origin} replaces the {left} with the {state}, which nothing defines")

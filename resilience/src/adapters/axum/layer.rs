@@ -1,0 +1,184 @@
+//! Runs each request of a router under its route's policy.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::response::{IntoResponse, Response};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::failure::{Failure, Judged};
+use super::routes::Routes;
+use crate::adapters::http::{HeldBody, Upload, falls_back, read_extensions};
+use crate::api::policy::Policy;
+use crate::base::classify::Verdict;
+use crate::base::rejection::Rejection;
+use crate::engine::{Call, Held, Outcome, Repeat};
+
+/// Runs handlers under policies, and answers a refused request as a [`Failure`] does.
+///
+/// A handler runs at most once, whatever `retry` or `hedge` say. Its response is judged by the policy's
+/// [`Http`](crate::Http) options. An outer middleware may add the request extensions [`Key`](crate::http::Key) and
+/// [`Cost`](crate::http::Cost). The state is the policy's, so a limit of 5 is 5 however many routes have the layer.
+#[derive(Clone)]
+#[must_use = "a layer does nothing until it is added to a router"]
+pub struct PolicyLayer {
+    routes: Routes,
+    holds_body: bool,
+    fallback: Option<Arc<dyn Fn() -> Response + Send + Sync>>,
+}
+
+impl PolicyLayer {
+    /// Uses this policy for every request that no [`service`](Self::service) or [`endpoint`](Self::endpoint) covers.
+    /// Add it with `Router::route_layer` to leave out those that match no route.
+    pub fn new(policy: Policy) -> Self {
+        let mut layer = Self::by_route();
+        layer.routes.rest = Some(policy);
+        layer
+    }
+
+    /// Lets the requests pass that no [`service`](Self::service) or [`endpoint`](Self::endpoint) covers. It goes by
+    /// the matched route, so add it with `Router::layer`, not around the router.
+    pub fn by_route() -> Self {
+        Self { routes: Routes::default(), holds_body: false, fallback: None }
+    }
+
+    /// Sets the policy of a service. A request's service is the `{service}` parameter of its route if there is one,
+    /// and else the first segment that is a service's name: `orders` for `/orders/{id}` and `/api/v1/orders`.
+    pub fn service(mut self, name: impl AsRef<str>, policy: Policy) -> Self {
+        self.routes.service(name.as_ref()).policy = Some(policy);
+        self
+    }
+
+    /// Sets the policy of one of a service's routes, in place of the service's. `route` is as in the router, and may
+    /// leave out the service and what comes before it: `/api/orders/{id}`, `/orders/{id}` or `/{id}`.
+    pub fn endpoint(mut self, service: impl AsRef<str>, route: impl Into<String>, policy: Policy) -> Self {
+        self.routes.service(service.as_ref()).set_endpoint(route.into(), policy);
+        self
+    }
+
+    /// Keeps the slot and the verdict of a good response until its body ends, fails or is dropped. The policy's
+    /// `deadline` and `stream.idle` then cover the body. Otherwise a call ends when the handler returns.
+    pub fn hold_body(self) -> Self {
+        Self { holds_body: true, ..self }
+    }
+
+    /// Answers in place of an open circuit or a handler's 5xx. Other rejections and timeouts are answered as usual.
+    pub fn fallback<R: IntoResponse>(self, fallback: impl Fn() -> R + Send + Sync + 'static) -> Self {
+        Self { fallback: Some(Arc::new(move || fallback().into_response())), ..self }
+    }
+
+    /// Not an `async fn`, whose future would hold the request twice.
+    #[expect(clippy::manual_async_fn)]
+    fn serve<S>(
+        self: Arc<Self>,
+        mut handler: S,
+        mut request: Request,
+    ) -> impl Future<Output = Result<Response, Infallible>>
+    where
+        S: Service<Request, Response: IntoResponse, Error = Infallible>,
+    {
+        async move {
+            let (service, policy) = match self.routes.find(&mut request).await {
+                Ok(Some(found)) => found,
+                Ok(None) => return Ok(handler.call(request).await.into_response()),
+                Err(unreadable) => return Ok(unreadable.into_response()),
+            };
+            let mut call = policy.plans.call();
+            call.set_repeat(Repeat::Never);
+            read_extensions(&mut call, request.extensions());
+            if self.holds_body {
+                call.set_hold();
+            }
+            let upload = watch(request.body_mut());
+            let run = async { Ok(handler.call(request).await.into_response()) };
+            let outcome = call.attempt(pin!(run)).await;
+            Ok(self.answer(&mut call, outcome, upload, service))
+        }
+    }
+
+    /// Ends the call, and makes what the client gets.
+    #[inline(always)]
+    fn answer(
+        &self,
+        call: &mut Call,
+        outcome: Outcome<Response, Rejection>,
+        upload: Upload,
+        service: &str,
+    ) -> Response {
+        let verdict = match &outcome {
+            Ok(Ok(response)) => upload.judge_response(match response.extensions().get() {
+                Some(Judged(verdict)) => *verdict,
+                None => call.plan().http.judge(response.status(), response.headers()),
+            }),
+            _ => Verdict::transient(),
+        };
+        call.set_excused(outcome.is_err() && upload.is_late());
+        let result = call.settle_last(outcome, |_| verdict, |rejection| rejection).result;
+
+        if let Some(fallback) = self.fallback.as_ref().filter(|_| falls_back(result.as_ref().map(Response::status))) {
+            call.note_fallback();
+            return fallback();
+        }
+        match (result, Held::take(call)) {
+            (Ok(response), None) => response,
+            (Ok(response), Some(held)) => response.map(|body| Body::new(HeldBody::new(body, held, upload))),
+            (Err(rejection), _) => Failure::from(rejection).service(service).into_response(),
+        }
+    }
+}
+
+fn watch(body: &mut Body) -> Upload {
+    if body.is_end_stream() {
+        return Upload::default();
+    }
+    // axum looks for an exceeded length limit only so many wrappers deep.
+    let (upload, watched) = Upload::watch(std::mem::take(body), axum::Error::into_inner);
+    *body = Body::new(watched);
+    upload
+}
+
+impl<S> Layer<S> for PolicyLayer {
+    type Service = PolicyService<S>;
+
+    fn layer(&self, inner: S) -> PolicyService<S> {
+        PolicyService { inner, layer: Arc::new(self.clone()) }
+    }
+}
+
+/// The service that a [`PolicyLayer`] makes.
+#[derive(Clone, Debug)]
+pub struct PolicyService<S> {
+    inner: S,
+    layer: Arc<PolicyLayer>,
+}
+
+impl<S> Service<Request> for PolicyService<S>
+where
+    S: Service<Request, Response: IntoResponse, Error = Infallible, Future: Send> + Clone + Send + 'static,
+{
+    type Response = Response;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Response, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        // The instance that became ready is the one to call.
+        let Self { inner, layer } = std::mem::replace(self, self.clone());
+        Box::pin(layer.serve(inner, request))
+    }
+}
+
+impl fmt::Debug for PolicyLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PolicyLayer").field("routes", &self.routes).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,115 @@
+//! What reqwest's errors mean.
+
+use std::error::Error;
+use std::fmt;
+
+use http::{HeaderMap, StatusCode};
+use reqwest::Response;
+
+use crate::adapters::http::DEFAULT_RULES;
+use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::rejection::{Rejection, sources};
+
+inventory::submit!(Known(Known::judge::<reqwest::Error>));
+inventory::submit!(Known(Known::judge::<reqwest_middleware::Error>));
+inventory::submit!(Known(Known::judge::<StatusError>));
+
+/// A connection that failed or timed out is transient, and a status follows the defaults of [`Http`](crate::Http). A
+/// request that cannot be built or read, a redirect loop and a body that does not parse are permanent.
+///
+/// No verdict says `not_sent`: a refused connection may be that of a redirect's second hop.
+impl Classify for reqwest::Error {
+    fn classify(&self) -> Verdict {
+        let causes = || sources(self).skip(1);
+        let own_body = |cause: &(dyn Error + 'static)| cause.downcast_ref().is_some_and(Self::is_body);
+        if let Some(status) = self.status() {
+            DEFAULT_RULES.judge(status, &HeaderMap::new())
+        } else if self.is_builder() || self.is_redirect() || self.is_request() && causes().any(own_body) {
+            Verdict::permanent()
+        } else if let Some(rejection) = Rejection::find(self) {
+            rejection.classify()
+        } else if self.is_decode() && causes().count() < 2 {
+            // A body that breaks off is `is_decode` too, but its cause has a cause, and a parser's complaint has none.
+            Verdict::permanent()
+        } else {
+            Verdict::transient()
+        }
+    }
+}
+
+impl Classify for reqwest_middleware::Error {
+    fn classify(&self) -> Verdict {
+        let mut verdict = match self {
+            Self::Reqwest(error) => error.classify(),
+            Self::Middleware(error) => <dyn Error + Send + Sync as Classify>::classify(&**error),
+        };
+        // Another middleware may fail after the request has gone out.
+        verdict.not_sent = false;
+        verdict
+    }
+}
+
+/// Turns a 4xx or 5xx response into an error that keeps `Retry-After`, which reqwest's own method discards.
+///
+/// ```
+/// use resilience::reqwest::error_for_status;
+/// use resilience::resilient;
+///
+/// #[resilient(circuit, retry)]
+/// async fn fetch(client: &reqwest::Client, url: &str) -> Result<String, Box<dyn std::error::Error>> {
+///     Ok(error_for_status(client.get(url).send().await?)?.text().await?)
+/// }
+/// ```
+///
+/// # Errors
+///
+/// If the status is 400 or above.
+pub fn error_for_status(response: Response) -> Result<Response, StatusError> {
+    if response.status().as_u16() < 400 { Ok(response) } else { Err(StatusError(Box::new(response))) }
+}
+
+/// A 4xx or 5xx response, judged by the defaults of [`Http`](crate::Http). It prints no URL and no header.
+pub struct StatusError(Box<Response>);
+
+impl StatusError {
+    /// The response's status.
+    pub fn status(&self) -> StatusCode {
+        self.0.status()
+    }
+
+    /// The response, with its body unread.
+    pub fn into_response(self) -> Response {
+        *self.0
+    }
+}
+
+impl Classify for StatusError {
+    fn classify(&self) -> Verdict {
+        DEFAULT_RULES.judge(self.0.status(), self.0.headers())
+    }
+}
+
+impl fmt::Display for StatusError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the server answered {}", self.status())
+    }
+}
+
+impl fmt::Debug for StatusError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("StatusError").field(&self.status()).finish()
+    }
+}
+
+impl Error for StatusError {}
+
+/// Errors get logged, and a URL's password, path and query may all be secrets.
+pub(super) fn keep_only_origin(error: &mut reqwest_middleware::Error) {
+    if let Some(url) = error.url_mut() {
+        // These fail only for a URL that cannot have either.
+        let _ = (url.set_username(""), url.set_password(None));
+        url.set_path("");
+        url.set_query(None);
+        url.set_fragment(None);
+    }
+}

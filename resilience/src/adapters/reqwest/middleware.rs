@@ -1,0 +1,240 @@
+//! Runs each request of a client under a policy.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+
+use http::Extensions;
+use reqwest::{Body, Request, Response, ResponseBuilderExt, Url, redirect};
+use reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next, Result};
+
+use super::errors::keep_only_origin;
+use super::requests::{RequestCopy, next_request, origin};
+use crate::adapters::http::{HeldBody, Upload, falls_back, read_extensions};
+use crate::api::policy::Policy;
+use crate::base::classify::{Classify, Verdict};
+use crate::base::rejection::Rejection;
+use crate::engine::{Attempts, Call, Held, Repeat};
+use crate::options::HttpSettings;
+
+/// A [reqwest-middleware](https://docs.rs/reqwest-middleware) middleware that runs each request under a policy.
+///
+/// - A request is retried or hedged only if the policy's [`Http`](crate::Http) options say that it is safe to send
+///   twice, and its body has a known length within `replay_limit`.
+/// - The last response is returned as it came, whatever its status. A [`Rejection`] is an
+///   [`Error::Middleware`], in which [`Rejection::find`] finds it. An error's URL is cut down to its origin.
+/// - Each origin is a key: it has its own circuit, and its own bulkhead and rate limit where these are unnamed. The
+///   request extensions [`Key`](crate::http::Key) and [`Cost`](crate::http::Cost) set another key, and the tokens.
+///
+/// Middleware that is added after this one runs for each attempt.
+#[derive(Clone)]
+#[must_use = "a middleware does nothing until it is added to a client"]
+pub struct PolicyMiddleware {
+    policy: Policy,
+    per_origin: bool,
+    holds_body: bool,
+    may_redirect: bool,
+    fallback: Option<Arc<dyn Fn() -> http::Response<Body> + Send + Sync>>,
+}
+
+impl PolicyMiddleware {
+    /// The middleware for this policy. It follows every change to the policy.
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, per_origin: true, holds_body: false, may_redirect: true, fallback: None }
+    }
+
+    /// With `false`, all origins use the policy's own states, and so share them with functions and layers.
+    pub fn per_origin(self, per_origin: bool) -> Self {
+        Self { per_origin, ..self }
+    }
+
+    /// Keeps the slot and the verdict of a good response until its body ends, fails or is dropped. The policy's
+    /// `deadline` and `stream.idle` then cover the body. Otherwise a call ends at the response's head.
+    pub fn hold_body(self) -> Self {
+        Self { holds_body: true, ..self }
+    }
+
+    /// Answers in place of an open circuit or a final 5xx. Other rejections, timeouts and transport errors propagate.
+    ///
+    /// ```
+    /// # use resilience::{Policy, reqwest::PolicyMiddleware};
+    /// # let policy = Policy::builder("recommendations").circuit("recommendations").build()?;
+    /// let middleware = PolicyMiddleware::new(policy).fallback(|| http::Response::new("[]"));
+    /// # Ok::<(), resilience::Error>(())
+    /// ```
+    pub fn fallback<B: Into<Body>>(self, fallback: impl Fn() -> http::Response<B> + Send + Sync + 'static) -> Self {
+        Self { fallback: Some(Arc::new(move || fallback().map(Into::into))), ..self }
+    }
+
+    /// Builds a client with this middleware that follows no redirects. Only then does a failure to connect prove that
+    /// nothing was sent, so this client retries it for every method.
+    ///
+    /// ```
+    /// # use resilience::{Policy, Retry, reqwest::PolicyMiddleware};
+    /// # let policy = Policy::builder("payments").retry(Retry::new()).build()?;
+    /// let client = PolicyMiddleware::new(policy).client_without_redirects(reqwest::Client::builder())?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If reqwest cannot build the client.
+    pub fn client_without_redirects(self, client: reqwest::ClientBuilder) -> reqwest::Result<ClientWithMiddleware> {
+        let client = client.redirect(redirect::Policy::none()).build()?;
+        Ok(reqwest_middleware::ClientBuilder::new(client).with(Self { may_redirect: false, ..self }).build())
+    }
+
+    /// Sets the call up for this request, and returns the limit on its body if it may be sent again.
+    #[inline(always)]
+    fn prepare(&self, call: &mut Call, request: &Request, extensions: &Extensions) -> Option<u32> {
+        if !call.plan().states.is_empty() && !read_extensions(call, extensions) && self.per_origin {
+            call.set_key(&origin(request.url()));
+        }
+        if self.holds_body {
+            call.set_hold();
+        }
+        let plan = call.plan();
+        let limit = plan.repeats().then_some(plan.http.replay_limit)?;
+        if plan.http.is_safe_to_repeat(request.method(), request.headers()) {
+            return Some(limit);
+        }
+        call.set_repeat(Repeat::IfNotSent);
+        (!self.may_redirect).then_some(limit)
+    }
+}
+
+/// What all the attempts of one request have in common.
+struct Exchange<'a> {
+    middleware: &'a PolicyMiddleware,
+    spare: Option<RequestCopy>,
+    upload: Upload,
+    /// The request's URL, if there is a fallback to give it to.
+    url: Option<Box<Url>>,
+}
+
+impl Exchange<'_> {
+    #[inline(always)]
+    fn judge(&self, rules: &HttpSettings, result: &Result<Response>) -> Verdict {
+        match result {
+            Ok(response) => self.upload.judge_response(rules.judge(response.status(), response.headers())),
+            Err(error) => self.judge_error(error),
+        }
+    }
+
+    fn judge_error(&self, error: &Error) -> Verdict {
+        // An inner middleware may send the request, and then fail to make a connection of its own.
+        let is_ours = self.spare.as_ref().is_some_and(|spare| error.url() == Some(&spare.url));
+        if error.is_connect() && is_ours && !self.middleware.may_redirect {
+            Verdict::transient().not_sent()
+        } else if error.is_timeout() && self.upload.is_late() {
+            Verdict::permanent()
+        } else {
+            self.upload.judge_break(error.classify())
+        }
+    }
+
+    /// What the caller gets.
+    fn finish(&mut self, call: &mut Call, result: Result<Response>) -> Result<Response> {
+        let covered = || match &result {
+            Ok(response) => falls_back(Ok(response.status())),
+            Err(error) => Rejection::find(error).is_some_and(|rejection| falls_back(Err(&rejection))),
+        };
+        if let Some((fallback, url)) = self.middleware.fallback.as_ref().zip(self.url.take()).filter(|_| covered()) {
+            call.note_fallback();
+            return Ok(response_from(*url, fallback()));
+        }
+        match (result, Held::take(call)) {
+            (Ok(response), None) => Ok(response),
+            (Ok(response), Some(held)) => {
+                let url = response.url().clone();
+                let hold = |body| Body::wrap(HeldBody::new(body, held, self.upload.clone()));
+                Ok(response_from(url, http::Response::<Body>::from(response).map(hold)))
+            }
+            (Err(mut error), _) => {
+                keep_only_origin(&mut error);
+                Err(error)
+            }
+        }
+    }
+
+    /// Attempts that overlap cannot share the extensions, so each has a copy.
+    async fn hedge(mut self, call: Call, first: Request, extensions: &Extensions, next: Next<'_>) -> Result<Response> {
+        let (mut first, rules) = (Some(first), call.plan().http.clone());
+        let mut send = || {
+            let (next, request) = (next.clone(), next_request(&mut first, &self.spare));
+            async move { next.run(request, &mut extensions.clone()).await }
+        };
+        let mut attempts = pin!(Attempts::new(call, None));
+        let ended = poll_fn(|cx| {
+            attempts.as_mut().call().set_excused(self.upload.is_late());
+            attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, result), Error::middleware)
+        });
+        let result = ended.await.result;
+        self.finish(attempts.call(), result)
+    }
+}
+
+// Without `async_trait`, whose future would hold the request three times over, and be too large to allocate quickly.
+impl Middleware for PolicyMiddleware {
+    fn handle<'m, 'e, 'n, 'f>(
+        &'m self,
+        mut request: Request,
+        extensions: &'e mut Extensions,
+        next: Next<'n>,
+    ) -> Pin<Box<dyn Future<Output = Result<Response>> + Send + 'f>>
+    where
+        'm: 'f,
+        'e: 'f,
+        'n: 'f,
+    {
+        let (mut call, mut upload) = (self.policy.plans.call(), Upload::default());
+        let limit = self.prepare(&mut call, &request, extensions);
+        let mut exchange = Exchange {
+            middleware: self,
+            spare: RequestCopy::of(&mut request, limit, &mut upload),
+            upload,
+            url: self.fallback.as_ref().map(|_| Box::new(request.url().clone())),
+        };
+        if exchange.spare.is_none() {
+            call.set_repeat(Repeat::Never);
+        }
+        if call.plan().hedge.is_some() {
+            return Box::pin(exchange.hedge(call, request, extensions, next));
+        }
+        let mut first = Some(request);
+        Box::pin(async move {
+            loop {
+                let send = async { next.clone().run(next_request(&mut first, &exchange.spare), extensions).await };
+                let outcome = call.attempt(pin!(send)).await;
+                let judged = outcome.as_ref().map(|result| exchange.judge(&call.plan().http, result));
+                let verdict = judged.unwrap_or(Verdict::transient());
+                // The usual response is large and needs nothing more, so it does not pass through the engine.
+                if verdict.is_success()
+                    && !self.holds_body
+                    && let Ok(result) = outcome
+                {
+                    call.settle_last::<(), ()>(Ok(Ok(())), |_| verdict, drop);
+                    return result;
+                }
+                call.set_excused(outcome.is_err() && exchange.upload.is_late());
+                if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {
+                    return exchange.finish(&mut call, ended.result);
+                }
+            }
+        })
+    }
+}
+
+/// reqwest learns a response's URL only from an extension of its own.
+fn response_from(url: Url, mut response: http::Response<Body>) -> Response {
+    let with_url = http::Response::builder().url(url).body(()).unwrap_or_default();
+    response.extensions_mut().extend(with_url.into_parts().0.extensions);
+    response.into()
+}
+
+impl fmt::Debug for PolicyMiddleware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PolicyMiddleware").field("policy", &self.policy).finish_non_exhaustive()
+    }
+}

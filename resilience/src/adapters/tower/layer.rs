@@ -1,0 +1,148 @@
+//! The layer, and what it is told about requests.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use tower_layer::Layer;
+
+use super::service::PolicyService;
+use crate::api::policy::{ByClassify, ByFrom, Policy};
+use crate::base::classify::Verdict;
+use crate::base::rejection::Rejection;
+use crate::engine::{Call, Repeat};
+
+/// Runs each request of type `Req` under a policy.
+///
+/// The service must be `Clone`; put `tower::buffer` around one that is not. Its error type needs
+/// [`Classify`](crate::Classify) or [`classify`](Self::classify), and `From<Rejection>` or
+/// [`on_reject`](Self::on_reject). `tower::BoxError` has both.
+///
+/// Each attempt waits for the service to be ready once it is admitted. So the timeout covers that wait, and an open
+/// circuit refuses at once, from the call's future.
+pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom> {
+    rules: Rules<Req>,
+    classify: C,
+    reject: R,
+}
+
+type Question<Req, Answer> = Arc<dyn Fn(&Req) -> Answer + Send + Sync>;
+type Key<Req> = Arc<dyn Fn(&Req) -> Cow<'_, str> + Send + Sync>;
+pub(super) type Copier<Req> = fn(&Req) -> Req;
+
+/// What is needed to begin a call, and not afterwards.
+pub(super) struct Rules<Req> {
+    pub policy: Policy,
+    pub backpressure: bool,
+    copy: Option<Copier<Req>>,
+    is_safe: Option<Question<Req, bool>>,
+    key: Option<Key<Req>>,
+    cost: Option<Question<Req, u32>>,
+}
+
+impl<Req> Rules<Req> {
+    /// Sets up the call for this request, and says how to copy the request if it may be sent again.
+    #[inline]
+    pub fn prepare(&self, call: &mut Call, request: &Req) -> Option<Copier<Req>> {
+        if let Some(key) = &self.key {
+            call.set_key(&key(request));
+        }
+        if let Some(cost) = &self.cost {
+            call.set_cost(cost(request));
+        }
+        let repeats = call.plan().repeats();
+        let copy = self.copy.filter(|_| repeats && self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
+        call.set_repeat(if copy.is_some() { Repeat::Always } else { Repeat::Never });
+        copy
+    }
+}
+
+impl<Req> PolicyLayer<Req> {
+    /// Sends each request once, whatever the policy says of retries and hedges.
+    pub fn new(policy: Policy) -> Self {
+        let rules = Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None };
+        Self { rules, classify: ByClassify, reject: ByFrom }
+    }
+
+    /// For a service to which every request is safe to send twice: the policy may retry or hedge it.
+    pub fn idempotent(policy: Policy) -> Self
+    where
+        Req: Clone,
+    {
+        let mut layer = Self::new(policy);
+        layer.rules.copy = Some(Req::clone);
+        layer
+    }
+
+    /// As [`idempotent`](Self::idempotent) for the requests that `is_safe` accepts. The others are sent once.
+    pub fn idempotent_if(policy: Policy, is_safe: impl Fn(&Req) -> bool + Send + Sync + 'static) -> Self
+    where
+        Req: Clone,
+    {
+        let mut layer = Self::idempotent(policy);
+        layer.rules.is_safe = Some(Arc::new(is_safe));
+        layer
+    }
+}
+
+impl<Req, C, R> PolicyLayer<Req, C, R> {
+    /// Gives each key its own circuit, and its own bulkhead and rate limit where these are unnamed.
+    pub fn key(mut self, key: impl Fn(&Req) -> Cow<'_, str> + Send + Sync + 'static) -> Self {
+        self.rules.key = Some(Arc::new(key));
+        self
+    }
+
+    /// Sets the tokens that each attempt of a request takes from the rate limit. Default: 1.
+    pub fn cost(mut self, cost: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
+        self.rules.cost = Some(Arc::new(cost));
+        self
+    }
+
+    /// Makes `poll_ready` that of the inner service, for a load balancer or a load shedder above this layer. The wait
+    /// in `poll_ready` comes before the call, so no timeout covers it.
+    pub fn backpressure(mut self) -> Self {
+        self.rules.backpressure = true;
+        self
+    }
+
+    /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
+    pub fn classify<T, E, G>(self, classify: G) -> PolicyLayer<Req, G, R>
+    where
+        G: Fn(&Result<T, E>) -> Verdict + Clone,
+    {
+        PolicyLayer { rules: self.rules, classify, reject: self.reject }
+    }
+
+    /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
+    pub fn on_reject<E, G: Fn(Rejection) -> E + Clone>(self, reject: G) -> PolicyLayer<Req, C, G> {
+        PolicyLayer { rules: self.rules, classify: self.classify, reject }
+    }
+}
+
+impl<S, Req, C: Clone, R: Clone> Layer<S> for PolicyLayer<Req, C, R> {
+    type Service = PolicyService<S, Req, C, R>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let Self { rules, classify, reject } = self.clone();
+        PolicyService { inner, rules: Arc::new(rules), classify, reject }
+    }
+}
+
+impl<Req> Clone for Rules<Req> {
+    fn clone(&self) -> Self {
+        let Self { policy, is_safe, key, cost, .. } = self;
+        Self { policy: policy.clone(), is_safe: is_safe.clone(), key: key.clone(), cost: cost.clone(), ..*self }
+    }
+}
+
+impl<Req, C: Clone, R: Clone> Clone for PolicyLayer<Req, C, R> {
+    fn clone(&self) -> Self {
+        Self { rules: self.rules.clone(), classify: self.classify.clone(), reject: self.reject.clone() }
+    }
+}
+
+impl<Req, C, R> fmt::Debug for PolicyLayer<Req, C, R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PolicyLayer").field("policy", &self.rules.policy.name()).finish_non_exhaustive()
+    }
+}

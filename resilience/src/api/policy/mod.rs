@@ -1,0 +1,121 @@
+//! Policies at run time: build one, and run calls and streams under it.
+
+mod builder;
+mod hooks;
+mod run;
+mod stream;
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+pub use builder::PolicyBuilder;
+pub use hooks::{ByClassify, ByFrom, NoFallback, Once, WithFallback};
+#[cfg(feature = "tower")]
+pub(crate) use hooks::{Classifier, Rejecter};
+pub use run::Run;
+pub use stream::RunStream;
+
+use crate::engine::{Attempts, PlanCell, Repeat};
+use crate::registry::Registry;
+
+/// A named recipe for a call. The handle is cheap to clone, and follows every change to the policy.
+///
+/// ```
+/// use resilience::{Backoff, Bulkhead, Policy, Retry};
+/// use std::time::Duration;
+///
+/// # async fn load(id: u64) -> std::io::Result<u64> { Ok(id) }
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let policy = Policy::builder("orders.fetch")
+///     .circuit("orders")
+///     .retry(Retry::new().max(3).backoff(Backoff::Exp))
+///     .bulkhead(Bulkhead::new().concurrency(100))
+///     .timeout(Duration::from_secs(2))
+///     .build()?;
+///
+/// let order = policy.run(|| load(7)).await?;
+/// # assert_eq!(order, 7); Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Policy {
+    name: Arc<str>,
+    pub(crate) plans: Arc<PlanCell>,
+}
+
+impl Policy {
+    /// Starts the definition of the policy `name`.
+    #[track_caller]
+    pub fn builder(name: impl Into<String>) -> PolicyBuilder {
+        PolicyBuilder::new(name.into())
+    }
+
+    /// The policy's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Runs the futures that `operation` makes, one for each attempt, and only once that attempt is admitted.
+    ///
+    /// The error type needs [`Classify`](crate::Classify) or [`Run::classify`], and `From<Rejection>` or
+    /// [`Run::on_reject`].
+    #[inline(always)]
+    pub fn run<F, Fut, T, E>(&self, operation: F) -> Run<F>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<T, E>>,
+    {
+        Run::new(Attempts::new(self.plans.call(), None), operation)
+    }
+
+    /// Runs one future, which is never retried or hedged.
+    #[inline(always)]
+    pub fn run_once<Fut, T, E>(&self, future: Fut) -> Run<Once<Fut>>
+    where
+        Fut: Future<Output = Result<T, E>>,
+    {
+        let mut call = self.plans.call();
+        call.set_repeat(Repeat::Never);
+        Run::new(Attempts::new(call, Some(future)), Once(PhantomData))
+    }
+
+    /// Runs a stream that `open` opens. Attempts are retried until the first item and never after. The slot and the
+    /// verdict are held until the stream ends, fails or is dropped.
+    ///
+    /// ```
+    /// use futures_util::{TryStreamExt, stream};
+    /// use resilience::{Policy, Retry, Streaming};
+    /// use std::{io, time::Duration};
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let policy = Policy::builder("chat")
+    ///     .retry(Retry::new())
+    ///     .stream(Streaming::new().first_item(Duration::from_secs(10)).idle(Duration::from_secs(2)))
+    ///     .build()?;
+    ///
+    /// let tokens = policy.stream(|| async { io::Result::Ok(stream::iter([Ok("Hello"), Ok(", world")])) });
+    /// assert_eq!(tokens.try_collect::<String>().await?, "Hello, world");
+    /// # Ok(()) }
+    /// ```
+    pub fn stream<F, Fut, S, T, E>(&self, open: F) -> RunStream<F>
+    where
+        F: FnMut() -> Fut,
+        Fut: Future<Output = Result<S, E>>,
+        S: futures_core::Stream<Item = Result<T, E>>,
+    {
+        RunStream::new(self.plans.call(), open)
+    }
+}
+
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Policy").field(&self.name).finish()
+    }
+}
+
+impl Registry {
+    /// The policy of this name, whether an attribute, a builder or a file defines it.
+    pub fn policy(&self, name: &str) -> Option<Policy> {
+        self.plans(name).map(|plans| Policy { name: name.into(), plans })
+    }
+}

@@ -1,0 +1,130 @@
+//! The future of one call.
+
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
+use crate::base::classify::Verdict;
+use crate::base::rejection::Rejection;
+use crate::engine::Attempts;
+
+pin_project! {
+    /// A call under a [`Policy`](crate::Policy). Chain its options, then await it.
+    ///
+    /// ```
+    /// use resilience::{Policy, Retry, Verdict};
+    ///
+    /// # async fn load() -> Result<u32, String> { Err("down".into()) }
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
+    /// let policy = Policy::builder("stock").circuit("inventory").retry(Retry::new()).build().unwrap();
+    /// let stock = policy
+    ///     .run(load)
+    ///     .key("warehouse-7")
+    ///     .classify(|result| if result.is_ok() { Verdict::success() } else { Verdict::transient() })
+    ///     .on_reject(|rejection| rejection.to_string())
+    ///     .fallback(|_| async { Ok(0) })
+    ///     .await;
+    /// assert_eq!(stock, Ok(0));
+    /// # }
+    /// ```
+    #[must_use = "a call does nothing until it is awaited"]
+    pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback>
+    where
+        F: Operation,
+    {
+        #[pin]
+        attempts: Attempts<F::Future>,
+        operation: F,
+        classify: C,
+        reject: R,
+        #[pin]
+        fallback: H,
+    }
+}
+
+impl<F: Operation> Run<F> {
+    #[inline(always)]
+    pub(super) fn new(attempts: Attempts<F::Future>, operation: F) -> Self {
+        Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
+    }
+}
+
+impl<F, T, E, C, R, H> Run<F, C, R, H>
+where
+    F: Operation<Value = T, Error = E>,
+{
+    /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
+    #[inline(always)]
+    pub fn key(self, key: impl AsRef<str>) -> Self {
+        let key = key.as_ref();
+        // If unwinding could drop the call here, the compiler would build it in one place and copy it to another.
+        let mut run = ManuallyDrop::new(self);
+        run.attempts.call_mut().set_key(key);
+        ManuallyDrop::into_inner(run)
+    }
+
+    /// Sets the tokens that each attempt takes from the rate limit. Default: 1.
+    #[inline]
+    pub fn cost(mut self, cost: u32) -> Self {
+        self.attempts.call_mut().set_cost(cost);
+        self
+    }
+
+    /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
+    #[inline]
+    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H> {
+        let Self { attempts, operation, reject, fallback, .. } = self;
+        Run { attempts, operation, classify, reject, fallback }
+    }
+
+    /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
+    #[inline]
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H> {
+        let Self { attempts, operation, classify, fallback, .. } = self;
+        Run { attempts, operation, classify, reject, fallback }
+    }
+
+    /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
+    #[inline]
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, WithFallback<G, GFut, T, E>>
+    where
+        G: FnOnce(E) -> GFut,
+        GFut: Future<Output = Result<T, E>>,
+    {
+        let Self { mut attempts, operation, classify, reject, .. } = self;
+        attempts.call_mut().set_fallback();
+        Run { attempts, operation, classify, reject, fallback: WithFallback::new(fallback) }
+    }
+}
+
+impl<F, T, E, C, R, H> Future for Run<F, C, R, H>
+where
+    F: Operation<Value = T, Error = E>,
+    C: Classifier<T, E>,
+    R: Rejecter<E>,
+    H: Fallback<T, E>,
+{
+    type Output = Result<T, E>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if let Some(poll) = this.fallback.as_mut().poll(cx) {
+            return poll;
+        }
+        let ended = ready!(this.attempts.poll(
+            cx,
+            || this.operation.start(),
+            |result| this.classify.classify(result),
+            |rejection| this.reject.reject(rejection),
+        ));
+        match ended.unless_fallback().map_err(|error| this.fallback.as_mut().start(error)) {
+            Ok(result) => Poll::Ready(result),
+            Err(Err(error)) => Poll::Ready(Err(error)),
+            Err(Ok(())) => this.fallback.poll(cx).unwrap_or(Poll::Pending),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The errors that we can judge, and how they are found in a source chain.
+//!
+//! No error that we know is `not_sent`, here or in an adapter. A retry runs the whole body again, and a connection that
+//! is refused says nothing of what the body did before it.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+
+use super::{Classify, Verdict};
+use crate::base::rejection::{Details, Rejection, RejectionKind, sources};
+
+/// An error type that keeps its verdict inside a `dyn Error`. The derive and the adapters register theirs.
+pub struct Known(pub fn(&(dyn Error + 'static)) -> Option<Verdict>);
+
+inventory::collect!(Known);
+
+impl Known {
+    /// The verdict of `link`, if it is an `E`. `Box` and `Arc` hide their contents from the chain, so we look inside.
+    pub fn judge<E: Classify + Error + 'static>(link: &(dyn Error + 'static)) -> Option<Verdict> {
+        let boxed = || link.downcast_ref::<Box<E>>().map(|error| &**error);
+        let shared = || link.downcast_ref::<Arc<E>>().map(|error| &**error);
+        link.downcast_ref::<E>().or_else(boxed).or_else(shared)?.known_verdict()
+    }
+}
+
+/// The verdict of the outermost known error in the chain.
+pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
+    sources(error).find_map(|link| {
+        let ours = link.downcast_ref::<Details>().map(|details| details.kind.verdict());
+        let io = || Known::judge::<io::Error>(link);
+        ours.or_else(io).or_else(|| inventory::iter::<Known>().find_map(|known| known.0(link)))
+    })
+}
+
+macro_rules! by_chain {
+    ($($(#[$meta:meta])* $type:ty: |$error:ident| $verdict:expr;)*) => {$(
+        $(#[$meta])*
+        impl Classify for $type {
+            fn classify(&self) -> Verdict {
+                self.known_verdict().unwrap_or(Verdict::transient())
+            }
+
+            fn known_verdict(&self) -> Option<Verdict> {
+                let $error = self;
+                $verdict
+            }
+        }
+    )*};
+}
+
+by_chain! {
+    dyn Error: |error| in_chain(error);
+    dyn Error + Send: |error| in_chain(error);
+    dyn Error + Send + Sync: |error| in_chain(error);
+    #[cfg(feature = "anyhow")]
+    anyhow::Error: |error| {
+        // anyhow's chain skips a box that it was made from.
+        let boxed = error.downcast_ref::<Box<dyn Error + Send + Sync>>().and_then(Classify::known_verdict);
+        boxed.or_else(|| in_chain(&**error))
+    };
+}
+
+impl Classify for io::Error {
+    fn classify(&self) -> Verdict {
+        use io::ErrorKind::*;
+        if let Some(verdict) = self.get_ref().and_then(|payload| in_chain(payload)) {
+            return verdict;
+        }
+        match self.kind() {
+            NotFound | PermissionDenied | AlreadyExists | InvalidInput | InvalidData | Unsupported | NotADirectory
+            | IsADirectory | DirectoryNotEmpty | ReadOnlyFilesystem | NotSeekable | FileTooLarge | CrossesDevices
+            | TooManyLinks | InvalidFilename | ArgumentListTooLong => Verdict::permanent(),
+            _ => Verdict::transient(),
+        }
+    }
+}
+
+impl RejectionKind {
+    /// The verdict on a rejection that a nested call returned.
+    pub(crate) fn verdict(self) -> Verdict {
+        if self.is_timeout() || self == Self::Injected { Verdict::transient() } else { Verdict::refused() }
+    }
+}
+
+impl Classify for Rejection {
+    fn classify(&self) -> Verdict {
+        self.kind().verdict()
+    }
+}
+
+impl Classify for std::convert::Infallible {
+    fn classify(&self) -> Verdict {
+        match *self {}
+    }
+}

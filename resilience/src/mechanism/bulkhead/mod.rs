@@ -1,0 +1,162 @@
+//! The bulkhead: a limit on the attempts that run at once.
+//!
+//! The [`SlotTable`], under a lock, is the authority. While nobody waits, a freed slot is not returned to it but parked on
+//! the stripe that it came from, where the next attempt on that thread finds it. Before the table refuses or queues
+//! anyone it closes the stripes and takes their slots back. So a call is never refused while a slot is free, and since
+//! stripes stay closed while anyone waits, nobody overtakes the queue.
+
+mod adaptive;
+#[cfg(test)]
+mod models;
+mod slot_table;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+pub(crate) use adaptive::Measurement;
+use slot_table::SlotTable;
+pub(crate) use slot_table::{LenderId, Slot};
+
+use crate::mechanism::keyed::State;
+use crate::options::{BulkheadSettings, Options};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet, Striped, WaiterId, Wakers};
+
+/// A stripe is 0 while it is closed, and otherwise this plus the slots parked on it.
+const OPEN: u64 = 1;
+
+pub(crate) struct ConcurrencyLimiter {
+    /// Acquire and release, as a semaphore: what one holder did is visible to the next.
+    parked: Striped<AtomicU64>,
+    locked: Mutex<Locked>,
+}
+
+struct Locked {
+    table: SlotTable,
+    /// The stripes that are open.
+    open: StripeSet,
+}
+
+pub(crate) enum Acquired {
+    Slot(Slot),
+    /// With the longest that it may wait.
+    Queued(WaiterId, Duration),
+    Full,
+}
+
+/// A bulkhead at one moment.
+pub(crate) struct Status {
+    pub limit: u32,
+    pub in_flight: u64,
+    pub queued: u64,
+}
+
+impl ConcurrencyLimiter {
+    fn create(settings: Arc<BulkheadSettings>, parked: Striped<AtomicU64>) -> Self {
+        Self { parked, locked: Mutex::new(Locked { table: SlotTable::new(settings), open: 0 }) }
+    }
+
+    /// A slot that is parked on this stripe.
+    #[inline]
+    pub fn take_parked(&self, stripe: Stripe) -> Option<Slot> {
+        let take = |word: u64| (word > OPEN).then(|| word - 1);
+        self.parked.get(stripe).fetch_update(Ordering::Acquire, Ordering::Relaxed, take).ok().map(|_| Slot::PLAIN)
+    }
+
+    /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
+    pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
+        let mut wakers = Wakers::default();
+        let mut locked = self.locked.lock();
+        if !locked.table.has_free_slot() {
+            self.reclaim(&mut locked);
+            locked.table.note_blocked(clock::now, &mut wakers);
+        }
+        match locked.table.take(lender) {
+            Some(slot) => Acquired::Slot(slot),
+            None => waker
+                .and_then(|waker| locked.table.enqueue(lender, waker))
+                .map_or(Acquired::Full, |(id, wait)| Acquired::Queued(id, wait)),
+        }
+    }
+
+    /// The waiter's slot, if it has got one.
+    pub fn collect(&self, id: WaiterId, waker: &Waker) -> Option<Slot> {
+        let mut spent = None;
+        self.locked.lock().table.queue.collect(id, waker, &mut spent)
+    }
+
+    /// Leaves the queue. A slot that had just been granted is now the caller's to use or release.
+    pub fn leave(&self, id: WaiterId) -> Option<Slot> {
+        let mut spent = None;
+        self.locked.lock().table.leave(id, &mut spent)
+    }
+
+    /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.
+    #[inline]
+    pub fn release(&self, slot: Slot, lent_as: Option<LenderId>, stripe: Stripe, measurement: Option<Measurement>) {
+        let park = |word: u64| (word >= OPEN).then(|| word + 1);
+        let parked = slot == Slot::PLAIN
+            && lent_as.is_none()
+            && self.parked.get(stripe).fetch_update(Ordering::Release, Ordering::Relaxed, park).is_ok();
+        if !parked {
+            self.return_to_table(slot, lent_as, stripe, measurement);
+        }
+    }
+
+    fn return_to_table(&self, slot: Slot, lent_as: Option<LenderId>, stripe: Stripe, measurement: Option<Measurement>) {
+        let mut wakers = Wakers::default();
+        let mut locked = self.locked.lock();
+        locked.table.give_back(slot, lent_as, measurement, &mut wakers);
+        if locked.open & self.parked.bit(stripe) == 0 && locked.table.take_to_park() {
+            locked.open |= self.parked.bit(stripe);
+            self.parked.get(stripe).store(OPEN + 1, Ordering::Release);
+        }
+    }
+
+    fn reclaim(&self, locked: &mut Locked) {
+        let parked = self.parked.among(std::mem::take(&mut locked.open));
+        locked.table.unpark(parked.map(|word| word.swap(0, Ordering::Acquire) - OPEN).sum());
+    }
+
+    pub fn status(&self) -> Status {
+        let mut locked = self.locked.lock();
+        self.reclaim(&mut locked);
+        let table = &locked.table;
+        Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.len() as u64 }
+    }
+}
+
+impl State for ConcurrencyLimiter {
+    type Settings = BulkheadSettings;
+
+    fn settings(options: &Options) -> (BulkheadSettings, Option<bool>) {
+        let settings = BulkheadSettings::read(options);
+        let per_key = settings.per_key;
+        (settings, per_key)
+    }
+
+    fn new(_: &Arc<str>, settings: Arc<BulkheadSettings>, _: &Arc<RegistryContext>) -> Self {
+        Self::create(settings, Striped::wide())
+    }
+
+    fn for_key(&self, pinned: bool) -> Self {
+        Self::create(
+            self.locked.lock().table.settings.clone(),
+            if pinned { Striped::wide() } else { Striped::narrow() },
+        )
+    }
+
+    fn configure(&self, settings: &Arc<BulkheadSettings>, later: &mut Deferred) {
+        let mut wakers = Wakers::default();
+        let mut locked = self.locked.lock();
+        self.reclaim(&mut locked);
+        locked.table.configure(settings.clone(), &mut wakers);
+        later.wake(wakers);
+    }
+
+    fn is_idle(&self, _: Time) -> bool {
+        true
+    }
+}

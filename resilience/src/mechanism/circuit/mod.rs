@@ -1,0 +1,271 @@
+//! The circuit breaker.
+//!
+//! All decisions are the [`Machine`]'s, under a lock. Three things are published so that the usual call needs no lock:
+//! the *gate*, which says that every call may pass; the *pause*, during which every call is refused; and the *fast window*,
+//! during which a success can change nothing, so that each thread just counts it on its own stripe. Whoever takes the
+//! lock hands the stripes' counts to the machine first. A success that races with that is picked up the next time, which
+//! is as if it had come just after.
+
+mod gate;
+mod machine;
+#[cfg(test)]
+mod models;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
+mod peers;
+mod successes;
+mod window;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use gate::Ticket;
+use gate::{BLOCKED, CLEAR, OBSERVING, gate_of};
+use machine::{Decision, Machine, time_left};
+pub(crate) use machine::{Force, Sample};
+use peers::Order;
+#[cfg(feature = "redis")]
+pub(crate) use peers::{FleetBreak, News, Report};
+use successes::Successes;
+pub(crate) use window::Totals;
+
+use crate::base::classify::Health;
+use crate::base::event::{Cause, CircuitState, Event};
+use crate::mechanism::keyed::State;
+use crate::options::{CircuitSettings, Options};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, publish};
+
+pub(crate) struct CircuitBreaker {
+    /// Released after the pause is set, and acquired before it is read.
+    gate: AtomicU64,
+    pause: Published,
+    fast_window: Published,
+    /// The length of `slow_after`. Relaxed: a call that races with a reload may use either.
+    slow_after: AtomicU64,
+    successes: Successes,
+    locked: Mutex<Locked>,
+    name: Arc<str>,
+    keyed: bool,
+    context: Arc<RegistryContext>,
+}
+
+struct Locked {
+    machine: Machine,
+    /// The stripes that count for this epoch.
+    enrolled: StripeSet,
+    changes: u64,
+}
+
+/// A circuit at one moment.
+pub(crate) struct Status {
+    pub state: CircuitState,
+    pub age: Duration,
+    pub cause: Cause,
+    pub retry_after: Option<Duration>,
+    pub force: Option<Force>,
+    pub window: Totals,
+    pub changes: u64,
+    /// `None` unless it is shared.
+    pub in_sync: Option<bool>,
+}
+
+impl CircuitBreaker {
+    fn create(name: &Arc<str>, machine: Machine, narrow: bool, context: &Arc<RegistryContext>) -> Self {
+        let breaker = Self {
+            gate: AtomicU64::new(0),
+            pause: Published::default(),
+            fast_window: Published::default(),
+            slow_after: AtomicU64::new(0),
+            successes: Successes::new(narrow),
+            locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0 }),
+            name: name.clone(),
+            keyed: false,
+            context: context.clone(),
+        };
+        breaker.publish(&breaker.locked.lock().machine);
+        breaker
+    }
+
+    /// A ticket, if every call is admitted.
+    #[inline]
+    pub fn admit_if_clear(&self) -> Option<Ticket> {
+        let gate = self.gate.load(Ordering::Acquire);
+        (gate & CLEAR != 0).then(|| Ticket::new(gate))
+    }
+
+    /// A ticket, or the time until there may be one.
+    pub fn admit(&self, now: Time) -> Result<Ticket, Option<Duration>> {
+        if self.is_open() {
+            let pause = self.pause.get();
+            if pause.contains(&now) {
+                return Err(time_left(&pause, now));
+            }
+        }
+        self.decide(now, None, &mut Deferred::default(), |machine| {
+            let decision = machine.admit(now);
+            let ticket = Ticket::new(gate_of(machine));
+            match decision {
+                Decision::Call => Ok(ticket),
+                Decision::Probe(id) => Ok(ticket.for_probe(id)),
+                Decision::Refused(wait) if machine.enforces() => Err(wait),
+                Decision::Refused(_) => Ok(ticket.uncounted()),
+            }
+        })
+    }
+
+    /// Whether calls are being refused, probes aside.
+    pub fn is_open(&self) -> bool {
+        self.gate.load(Ordering::Acquire) & BLOCKED != 0
+    }
+
+    /// Whether no call can be refused at present.
+    pub fn refuses_nothing(&self) -> bool {
+        self.gate.load(Ordering::Acquire) & (CLEAR | OBSERVING) != 0
+    }
+
+    /// Whether a ticket that has waited is still good.
+    pub fn honours(&self, ticket: Ticket) -> bool {
+        let gate = self.gate.load(Ordering::Acquire);
+        Ticket::new(gate).epoch() == ticket.epoch() && gate & BLOCKED == 0
+    }
+
+    pub fn is_slow(&self, latency: Duration) -> bool {
+        clock::nanos(latency) >= self.slow_after.load(Ordering::Relaxed)
+    }
+
+    /// Counts a success that came no later than `time`, if that takes no decision.
+    #[inline(always)]
+    pub fn count_success(&self, ticket: Ticket, stripe: Stripe, time: Time) -> bool {
+        // A ticket that is not counted is an open circuit's, and no stripe ever counts for such an epoch.
+        self.fast_window.get().contains(&time) && self.successes.count(ticket.epoch(), stripe)
+    }
+
+    /// Hands in a ticket. Each is handed in once, or counted by [`count_success`](Self::count_success).
+    pub fn record(&self, ticket: Ticket, sample: Sample, stripe: Stripe, now: impl FnOnce() -> Time) {
+        let says_nothing = sample == Sample { health: Health::Unknown, slow: false };
+        if !ticket.is_counted() || (says_nothing && !ticket.is_probe()) {
+            return;
+        }
+        let now = now();
+        if sample == (Sample { health: Health::Success, slow: false }) && self.count_success(ticket, stripe, now) {
+            return;
+        }
+        self.decide(now, Some(stripe), &mut Deferred::default(), |machine| {
+            if machine.epoch == ticket.epoch() {
+                machine.record(ticket.probe(), sample, now, &self.context.random);
+            }
+        });
+    }
+
+    /// Forces the circuit, or with `None` resets it: on every instance, if it is shared.
+    pub fn steer(&self, force: Option<Force>, now: Time, later: &mut Deferred) {
+        self.decide(now, None, later, |machine| {
+            machine.peers.iter_mut().for_each(|peers| peers.order = Some(Order { given: now, force: force.clone() }));
+            machine.steer(force, now);
+        });
+    }
+
+    #[cfg(feature = "testing")]
+    pub fn trip(&self, now: Time, later: &mut Deferred) {
+        self.decide(now, None, later, |machine| machine.open(Cause::Forced, now, &self.context.random));
+    }
+
+    pub fn state(&self) -> CircuitState {
+        let machine = &self.locked.lock().machine;
+        machine.state_at(clock::now)
+    }
+
+    /// Moves neither the window nor the break, since the reader may be on another clock than the calls.
+    pub fn status(&self, now: Time) -> Status {
+        if self.locked.lock().machine.force_has_ended(now) {
+            self.decide(now, None, &mut Deferred::default(), |_| ());
+        }
+        let Locked { machine, enrolled, changes } = &mut *self.locked.lock();
+        machine.add_successes(self.successes.collect(*enrolled));
+        Status {
+            state: machine.state(),
+            age: now.since(machine.since),
+            cause: machine.cause,
+            retry_after: machine.pause().and_then(|pause| time_left(&pause, now.max(machine.since))),
+            force: machine.forced.as_deref().cloned(),
+            window: machine.totals_at(now),
+            changes: *changes,
+            in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),
+        }
+    }
+
+    /// Runs a step of the machine on exact totals, then publishes the result, and enrols `stripe` if it is closed.
+    fn decide<R>(
+        &self,
+        now: Time,
+        stripe: Option<Stripe>,
+        later: &mut Deferred,
+        step: impl FnOnce(&mut Machine) -> R,
+    ) -> R {
+        let mut locked = self.locked.lock();
+        let Locked { machine, enrolled, changes } = &mut *locked;
+        let (from, epoch) = (machine.state(), machine.epoch);
+        machine.catch_up(self.successes.collect(*enrolled), now);
+        let result = step(machine);
+        let (to, cause) = (machine.state(), machine.cause);
+
+        if machine.epoch != epoch {
+            *enrolled = 0;
+        }
+        let fast_window = machine.fast_window();
+        // Even before there is a fast window, so that the stripes are allocated by the first call and not by a later one.
+        if let Some(stripe) = stripe.filter(|_| fast_window.is_some() || machine.admits_all()) {
+            self.successes.enrol(stripe, machine.epoch, enrolled);
+        }
+        self.fast_window.set(fast_window);
+        self.publish(machine);
+
+        if from != to {
+            *changes += 1;
+            let event = Event::StateChanged { circuit: self.name.clone(), from, to, cause, keyed: self.keyed };
+            let context = self.context.clone();
+            later.push(move || context.events.emit(&event));
+        }
+        result
+    }
+
+    fn publish(&self, machine: &Machine) {
+        self.pause.set(machine.pause());
+        publish(&self.slow_after, machine.settings.slow_after.map_or(u64::MAX, clock::nanos), Ordering::Relaxed);
+        publish(&self.gate, gate_of(machine), Ordering::Release);
+    }
+}
+
+impl State for CircuitBreaker {
+    type Settings = CircuitSettings;
+
+    fn settings(options: &Options) -> (CircuitSettings, Option<bool>) {
+        let settings = CircuitSettings::read(options);
+        let per_key = settings.per_key;
+        (settings, Some(per_key))
+    }
+
+    fn is_shared(settings: &CircuitSettings) -> bool {
+        settings.shared
+    }
+
+    fn new(name: &Arc<str>, settings: Arc<CircuitSettings>, context: &Arc<RegistryContext>) -> Self {
+        Self::create(name, Machine::new(settings, None, clock::now()), false, context)
+    }
+
+    fn for_key(&self, pinned: bool) -> Self {
+        let model = &self.locked.lock().machine;
+        let machine = Machine::new(model.settings.clone(), model.forced.clone(), clock::now());
+        Self { keyed: true, ..Self::create(&self.name, machine, !pinned, &self.context) }
+    }
+
+    fn configure(&self, settings: &Arc<CircuitSettings>, later: &mut Deferred) {
+        let now = clock::now();
+        self.decide(now, None, later, |machine| machine.configure(settings.clone(), now));
+    }
+
+    fn is_idle(&self, now: Time) -> bool {
+        self.locked.lock().machine.is_idle(now)
+    }
+}

@@ -1,0 +1,160 @@
+//! What a circuit tells the fleet that shares it, and how it follows the fleet's decisions.
+//!
+//! A shared circuit still opens and recovers by its own rules. The fleet adds a *hold*: a break whose end is the
+//! fleet's, after which only the instance with a permit may probe. Out of touch, it probes without one.
+
+use std::sync::Arc;
+
+use super::machine::{Force, Machine, Phase};
+use super::{CircuitBreaker, Totals};
+use crate::base::event::{Cause, CircuitState};
+use crate::options::CircuitSettings;
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::Deferred;
+
+/// The part of a machine that only a shared circuit has.
+#[derive(Default)]
+pub(super) struct Peers {
+    /// Lasts until the circuit changes its state, other than to half-open.
+    pub hold: Option<FleetBreak>,
+    /// Never reset, so that a report shows whether any have come since the last.
+    pub successes: u64,
+    /// Without news by then, the instance is on its own.
+    lapses: Option<Time>,
+    /// Whether a call would have been a probe, but for a permit.
+    wants_probe: bool,
+    /// What an operator has last done here, until the fleet's link takes it.
+    pub order: Option<Order>,
+}
+
+/// A break of the whole fleet.
+#[derive(Clone, Copy)]
+pub(crate) struct FleetBreak {
+    pub ends: Time,
+    pub failed_probes: u32,
+    /// This instance may start probes until then.
+    pub permit: Time,
+}
+
+/// A force, or with none a reset.
+pub(crate) struct Order {
+    pub given: Time,
+    pub force: Option<Force>,
+}
+
+/// A shared circuit at one moment.
+pub(crate) struct Report {
+    pub settings: Arc<CircuitSettings>,
+    pub min_calls: u64,
+    pub window: Totals,
+    pub successes: u64,
+    /// The failures since the last success.
+    pub streak: u32,
+    /// Whether it is open or half-open, and not because the fleet is.
+    pub own_open: bool,
+    pub wants_probe: bool,
+    pub probing: bool,
+    /// Whether its probes have just closed it, or one has reopened it.
+    pub probes_passed: Option<bool>,
+    epoch: u32,
+}
+
+/// What the fleet's state means for this instance.
+pub(crate) enum News {
+    Open(FleetBreak),
+    /// A probe has ended the break that this instance knew of.
+    Recovered,
+    Closed,
+}
+
+impl Peers {
+    pub fn is_in_sync(&self, now: Time) -> bool {
+        self.lapses.is_some_and(|lapses| now < lapses)
+    }
+
+    /// Whether a probe may start, now that the break is over. Out of touch, each instance waits for its `jitter`.
+    pub fn may_probe(&mut self, now: Time, jitter: std::time::Duration) -> bool {
+        let Some(hold) = self.hold else { return true };
+        let may = if self.is_in_sync(now) { now < hold.permit } else { now >= hold.ends + jitter };
+        self.wants_probe |= !may;
+        may
+    }
+}
+
+impl CircuitBreaker {
+    /// `None` unless the circuit is shared.
+    pub fn report(&self) -> Option<Report> {
+        self.decide(clock::now(), None, &mut Deferred::default(), |machine| {
+            let (state, window, min_calls) = (machine.state(), machine.totals(), machine.min_calls());
+            let peers = machine.peers.as_mut()?;
+            let forced = matches!(state, CircuitState::ForcedOpen | CircuitState::ForcedClosed);
+            Some(Report {
+                settings: machine.settings.clone(),
+                min_calls,
+                window: if forced { Totals::default() } else { window },
+                successes: peers.successes,
+                streak: if forced { 0 } else { machine.streak.0 },
+                own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.hold.is_none(),
+                wants_probe: std::mem::take(&mut peers.wants_probe),
+                probing: state == CircuitState::HalfOpen,
+                probes_passed: match machine.cause {
+                    Cause::ProbesSucceeded => Some(true),
+                    Cause::ProbeFailed if peers.hold.is_none() => Some(false),
+                    _ => None,
+                },
+                epoch: machine.epoch,
+            })
+        })
+    }
+
+    /// Takes the answer to a report. If the circuit has changed its state since, the answer is out of date: this then
+    /// returns false.
+    pub fn follow(&self, report: &Report, news: News, lapses: Time) -> bool {
+        let now = clock::now();
+        self.decide(now, None, &mut Deferred::default(), |machine| {
+            let Some(peers) = &mut machine.peers else { return false };
+            peers.lapses = Some(lapses);
+            let current = machine.epoch == report.epoch;
+            if current {
+                machine.follow(news, now);
+            }
+            current
+        })
+    }
+
+    /// Stops waiting for news.
+    pub fn go_alone(&self) {
+        self.locked.lock().machine.peers.iter_mut().for_each(|peers| peers.lapses = None);
+    }
+
+    pub fn take_order(&self) -> Option<Order> {
+        self.locked.lock().machine.peers.as_mut()?.order.take()
+    }
+
+    /// Carries out an order that was given elsewhere, unless there is a newer one from here.
+    pub fn obey(&self, force: Option<Force>) {
+        let now = clock::now();
+        self.decide(now, None, &mut Deferred::default(), |machine| {
+            if machine.peers.as_ref().is_some_and(|peers| peers.order.is_none()) {
+                machine.steer(force, now);
+            }
+        });
+    }
+}
+
+impl Machine {
+    fn follow(&mut self, news: News, now: Time) {
+        match (news, self.state()) {
+            (_, CircuitState::ForcedOpen | CircuitState::ForcedClosed) => {}
+            (News::Open(hold), state) => {
+                if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < hold.ends) {
+                    self.enter(Phase::Open { luck: fastrand::f64() }, Cause::Fleet, now);
+                }
+                self.failed_probes = hold.failed_probes;
+                self.peers.iter_mut().for_each(|peers| peers.hold = Some(hold));
+            }
+            (News::Recovered, CircuitState::Open | CircuitState::HalfOpen) => self.recover(now),
+            (News::Recovered | News::Closed, _) => {}
+        }
+    }
+}

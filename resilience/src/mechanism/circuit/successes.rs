@@ -1,0 +1,75 @@
+//! The successes that threads have counted under a fast window, and that the machine has not been told of yet.
+
+use crate::runtime::sync::{AtomicU64, Ordering, Stripe, StripeSet, Striped};
+
+/// A stripe that has counted this many refuses more until it is enrolled again.
+const FULL: u64 = u32::MAX as u64;
+
+/// Relaxed throughout: a count that is read late is collected the next time, and all else happens under the lock.
+#[derive(Default)]
+struct Count {
+    /// The epoch that it counts for, plus one so that none is 0, in the high half; the count in the low half.
+    counted: AtomicU64,
+    /// The count at the last collection.
+    collected: AtomicU64,
+}
+
+pub(super) struct Successes(Striped<Count>);
+
+#[inline(always)]
+fn tag(epoch: u32) -> u64 {
+    u64::from(epoch.wrapping_add(1)) << 32
+}
+
+impl Successes {
+    pub fn new(narrow: bool) -> Self {
+        Self(if narrow { Striped::narrow() } else { Striped::wide() })
+    }
+
+    /// Counts a success, unless the stripe is not enrolled for its epoch.
+    #[inline(always)]
+    pub fn count(&self, epoch: u32, stripe: Stripe) -> bool {
+        match self.0.owned(stripe) {
+            Some(Count { counted, .. }) => {
+                let next = next(counted.load(Ordering::Relaxed), epoch);
+                next.map(|next| counted.store(next, Ordering::Relaxed)).is_some()
+            }
+            None => self.count_shared(epoch, stripe),
+        }
+    }
+
+    #[inline(never)]
+    fn count_shared(&self, epoch: u32, stripe: Stripe) -> bool {
+        self.0.get(stripe).counted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| next(word, epoch)).is_ok()
+    }
+
+    /// Under the lock: the successes since the last collection.
+    pub fn collect(&self, enrolled: StripeSet) -> u64 {
+        let new = |count: &Count| {
+            let counted = count.counted.load(Ordering::Relaxed);
+            let new = counted - count.collected.load(Ordering::Relaxed);
+            if new > 0 {
+                count.collected.store(counted, Ordering::Relaxed);
+            }
+            new
+        };
+        self.0.among(enrolled).map(new).sum()
+    }
+
+    /// Under the lock, just after a collection, on the stripe's own thread: lets it count for this epoch.
+    pub fn enrol(&self, stripe: Stripe, epoch: u32, enrolled: &mut StripeSet) {
+        let count = self.0.get(stripe);
+        let is_full = count.collected.load(Ordering::Relaxed) == tag(epoch) + FULL;
+        if *enrolled & self.0.bit(stripe) == 0 || is_full {
+            // A swap, since loom cannot order a plain store against another thread's update of a shared stripe.
+            count.counted.swap(tag(epoch), Ordering::Relaxed);
+            count.collected.store(tag(epoch), Ordering::Relaxed);
+            *enrolled |= self.0.bit(stripe);
+        }
+    }
+}
+
+#[inline(always)]
+fn next(word: u64, epoch: u32) -> Option<u64> {
+    (word.wrapping_sub(tag(epoch)) < FULL).then(|| word + 1)
+}

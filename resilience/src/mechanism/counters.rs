@@ -1,0 +1,138 @@
+//! A policy's counters. Each thread adds to its own stripe, and readers sum them.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::base::rejection::RejectionKind;
+use crate::runtime::sync::{Stripe, Striped};
+
+/// Why a failure that could be retried was not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StopReason {
+    /// The call had used all of `max`.
+    Exhausted,
+    /// The policy's retry budget was spent.
+    Budget,
+    /// The circuit was open.
+    CircuitOpen,
+    /// The backoff could not have ended before the deadline.
+    Deadline,
+    /// The server's hint was beyond `max_delay`.
+    Hint,
+    /// The request was not safe to send twice.
+    NotRepeatable,
+}
+
+impl StopReason {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Exhausted, Self::Budget, Self::CircuitOpen, Self::Deadline, Self::Hint, Self::NotRepeatable];
+
+    /// The reason as metrics spell it, such as `circuit_open`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Exhausted => "exhausted",
+            Self::Budget => "budget",
+            Self::CircuitOpen => "circuit_open",
+            Self::Deadline => "deadline",
+            Self::Hint => "hint",
+            Self::NotRepeatable => "not_repeatable",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Counter {
+    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt` and `Eventful` in one write.
+    Smooth,
+    /// Any other call, counted as soon as it is known to be one.
+    Eventful,
+    Succeeded,
+    Failed,
+    Cancelled,
+    Attempt,
+    Timeout,
+    Retry,
+    Hedge,
+    Fallback,
+    Rejected(RejectionKind),
+    Stopped(StopReason),
+}
+
+const REJECTED: usize = 10;
+const STOPPED: usize = REJECTED + RejectionKind::ALL.len();
+const COUNTERS: usize = STOPPED + StopReason::ALL.len();
+
+impl Counter {
+    #[inline]
+    fn index(self) -> usize {
+        match self {
+            Self::Smooth => 0,
+            Self::Eventful => 1,
+            Self::Succeeded => 2,
+            Self::Failed => 3,
+            Self::Cancelled => 4,
+            Self::Attempt => 5,
+            Self::Timeout => 6,
+            Self::Retry => 7,
+            Self::Hedge => 8,
+            Self::Fallback => 9,
+            Self::Rejected(kind) => REJECTED + kind as usize,
+            Self::Stopped(reason) => STOPPED + reason as usize,
+        }
+    }
+}
+
+/// Relaxed throughout: each count stands alone, and only ever grows.
+pub(crate) struct Counters {
+    stripes: Striped<[AtomicU64; COUNTERS]>,
+    id: u64,
+}
+
+/// A tally's sums at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Totals {
+    counts: [u64; COUNTERS],
+    /// Tells a policy that was defined anew, and counts from zero, from one that came back with its counts.
+    pub counters_id: u64,
+}
+
+impl Counters {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self { stripes: Striped::wide(), id: NEXT.fetch_add(1, Ordering::SeqCst) }
+    }
+
+    #[inline(always)]
+    pub fn add(&self, counter: Counter) {
+        let stripe = Stripe::current();
+        match self.stripes.owned(stripe).map(|counts| &counts[counter.index()]) {
+            Some(count) => count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed),
+            None => self.add_shared(counter.index(), stripe),
+        }
+    }
+
+    #[inline(never)]
+    fn add_shared(&self, index: usize, stripe: Stripe) {
+        self.stripes.get(stripe)[index].fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn sum(&self, index: usize) -> u64 {
+        self.stripes.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
+    }
+
+    /// The calls that the budget may count on.
+    pub fn calls(&self) -> u64 {
+        self.sum(Counter::Smooth.index()) + self.sum(Counter::Eventful.index())
+    }
+
+    pub fn totals(&self) -> Totals {
+        Totals { counts: std::array::from_fn(|index| self.sum(index)), counters_id: self.id }
+    }
+}
+
+impl Totals {
+    pub fn get(&self, counter: Counter) -> u64 {
+        let smooth = matches!(counter, Counter::Succeeded | Counter::Attempt);
+        self.counts[counter.index()] + if smooth { self.counts[Counter::Smooth.index()] } else { 0 }
+    }
+}

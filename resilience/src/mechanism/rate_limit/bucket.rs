@@ -1,0 +1,115 @@
+//! A token bucket that is given the time.
+
+use std::time::Duration;
+
+use crate::options::RateLimitSettings;
+use crate::runtime::clock::{Time, nanos};
+
+/// A batch is what this many nanoseconds produce.
+const BATCH: i128 = 1_000_000;
+
+/// Amounts are in tokens times the nanoseconds of `per`, so that each nanosecond adds exactly `rate`.
+#[derive(Clone, Copy)]
+pub(super) struct Bucket {
+    /// Negative after a caller has used more than it reserved.
+    level: i128,
+    rate: i128,
+    token: i128,
+    capacity: i128,
+    updated: Time,
+    /// The nanoseconds left, at `updated`, of a pause that the server asked for.
+    pause: u64,
+}
+
+impl Bucket {
+    /// A full bucket, or `None` if nothing defines the rate.
+    pub fn new(settings: &RateLimitSettings, now: Time) -> Option<Self> {
+        let token = i128::from(nanos(settings.per));
+        let (rate, capacity) = (i128::from(settings.rate?), i128::from(settings.burst?) * token);
+        Some(Self { level: capacity, rate, token, capacity, updated: now, pause: 0 })
+    }
+
+    /// Takes over the balance and the pause of the bucket that this one replaces.
+    pub fn carry_over(&mut self, old: &Self) {
+        let (whole, part) = (old.level / old.token, old.level % old.token);
+        self.level = (whole * self.token + part * self.token / old.token).min(self.capacity);
+        self.pause = old.pause;
+    }
+
+    /// Adds what time has produced. Tokens that are `awaited` would have been taken as they came but for the timer's
+    /// coarseness, so they don't overflow: serve the waiters, then [`spill`](Self::spill). If the clock has gone back,
+    /// time goes on from `now`.
+    #[inline]
+    pub fn advance(&mut self, now: Time, awaited: bool) {
+        let mut elapsed = now.as_nanos().saturating_sub(self.updated.as_nanos());
+        if self.pause > 0 {
+            let paused = elapsed.min(self.pause);
+            (self.level, self.pause, elapsed) = (self.level_after(paused), self.pause - paused, elapsed - paused);
+        }
+        self.level = if awaited { self.level + i128::from(elapsed) * self.rate } else { self.level_after(elapsed) };
+        self.updated = now;
+    }
+
+    pub fn spill(&mut self) {
+        self.level = self.level.min(self.capacity);
+    }
+
+    /// The level after this many nanoseconds in which nothing is taken.
+    #[inline]
+    fn level_after(&self, elapsed: u64) -> i128 {
+        (self.level + i128::from(elapsed) * self.rate).min(self.capacity)
+    }
+
+    #[inline]
+    pub fn can_ever_hold(&self, tokens: u32) -> bool {
+        i128::from(tokens) * self.token <= self.capacity
+    }
+
+    #[inline]
+    pub fn take(&mut self, tokens: u32) -> bool {
+        let amount = i128::from(tokens) * self.token;
+        let taken = self.level >= amount && self.pause == 0;
+        self.level -= if taken { amount } else { 0 };
+        taken
+    }
+
+    #[inline]
+    pub fn is_worth_batching(&self) -> bool {
+        BATCH * self.rate >= 4 * self.token
+    }
+
+    /// The tokens that may go into a batch.
+    pub fn batch(&self) -> u64 {
+        (self.level.clamp(0, BATCH * self.rate) / self.token) as u64
+    }
+
+    pub fn updated(&self) -> Time {
+        self.updated
+    }
+
+    /// The time until the bucket has given out this many tokens. During a pause it only fills.
+    pub fn wait_for(&self, tokens: u64) -> Duration {
+        let missing = i128::from(tokens).saturating_mul(self.token).saturating_sub(self.level_after(self.pause)).max(0);
+        let wait = u64::try_from(missing.unsigned_abs().div_ceil(self.rate.unsigned_abs())).unwrap_or(u64::MAX);
+        Duration::from_nanos(wait.saturating_add(self.pause))
+    }
+
+    /// Returns tokens, or takes more.
+    pub fn adjust(&mut self, tokens: i64) {
+        let deepest_debt = -i128::from(u32::MAX) * self.token;
+        self.level = (self.level + i128::from(tokens) * self.token).clamp(deepest_debt, self.capacity);
+    }
+
+    pub fn pause(&mut self, length: Duration) {
+        self.pause = self.pause.max(nanos(length));
+    }
+
+    pub fn tokens(&self) -> f64 {
+        self.level as f64 / self.token as f64
+    }
+
+    /// Whether it is as good as new.
+    pub fn is_rested(&self) -> bool {
+        self.level == self.capacity && self.pause == 0
+    }
+}

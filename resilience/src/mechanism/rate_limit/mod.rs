@@ -1,0 +1,323 @@
+//! The rate limit: a token bucket with a fair queue.
+//!
+//! No task refills the bucket. Whoever touches it brings it up to date and serves the waiters that are due, in order.
+//! The oldest waiter sleeps until its own tokens are due, so someone always does. While calls come thick and fast and
+//! nobody waits, most of them take from a [`TokenBatch`] instead.
+
+mod bucket;
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
+mod local_quota;
+#[cfg(test)]
+mod models;
+mod token_batch;
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use bucket::Bucket;
+use local_quota::LocalQuota;
+#[cfg(feature = "redis")]
+pub(crate) use local_quota::{TopUp, Usage, at_lower_rate};
+use token_batch::TokenBatch;
+
+use crate::mechanism::keyed::State;
+use crate::options::{Options, RateLimitSettings};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::{Deferred, Mutex, MutexGuard, Published, Queue, WaiterId, Wakers};
+
+pub(crate) struct RateLimiter {
+    batch: TokenBatch,
+    /// While it lasts, a cost of 1 is refused without the lock, so that a flood does not contend for it.
+    empty_until: Published,
+    locked: Mutex<Locked>,
+}
+
+struct Locked {
+    settings: Arc<RateLimitSettings>,
+    /// `None` while nothing defines the rate.
+    bucket: Option<Bucket>,
+    /// Only while a fleet shares the limit.
+    quota: Option<Box<LocalQuota>>,
+    /// Each waiter has its cost, and is told whether it got its tokens.
+    queue: Queue<u32, bool>,
+    /// The sum of the waiters' costs.
+    queued_cost: u64,
+    /// The size of the batch that is out.
+    batched: u64,
+}
+
+pub(crate) enum Tokens {
+    Taken,
+    /// With the longest that it may wait.
+    Queued(WaiterId, Duration),
+    /// With the time until they could be had, unless that is never.
+    Refused(Option<Duration>),
+    Undefined,
+}
+
+pub(crate) enum Progress {
+    Taken,
+    /// New settings have put the tokens out of reach.
+    Refused,
+    /// Look again at this time, or when woken.
+    Waiting(Time),
+}
+
+/// A rate limit at one moment.
+pub(crate) struct Status {
+    pub tokens: f64,
+    pub queued: u64,
+    /// `None` unless it is shared.
+    pub in_sync: Option<bool>,
+}
+
+impl RateLimiter {
+    fn create(settings: Arc<RateLimitSettings>) -> Self {
+        let bucket = Bucket::new(&settings, clock::now());
+        let locked = Locked { settings, bucket, quota: None, queue: Queue::new(), queued_cost: 0, batched: 0 };
+        Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: Mutex::new(locked) }
+    }
+
+    /// Takes tokens if that needs no lock.
+    #[inline]
+    pub fn take_batched(&self, cost: u32) -> bool {
+        self.batch.take(cost)
+    }
+
+    /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
+    #[inline]
+    pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Time, waker: Option<&Waker>) -> Tokens {
+        let empty_until = self.empty_until.get();
+        if cost == 1
+            && !empty_until.is_empty()
+            && let Some(now) = Some(clock::now()).filter(|now| empty_until.contains(now))
+        {
+            return Tokens::Refused(Some(empty_until.end.since(now)));
+        }
+        self.update(&mut Wakers::default(), |locked, now, _| {
+            let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
+            if locked.queue.len() == 0 && take(bucket, &mut locked.quota, cost) {
+                if bucket.is_worth_batching() {
+                    let in_quota = locked.quota.as_ref().map_or(u64::MAX, |quota| quota.whole_tokens());
+                    locked.batched = self.batch.offer(|| bucket.batch().min(in_quota));
+                }
+                return Tokens::Taken;
+            }
+            if !bucket.can_ever_hold(cost) {
+                return Tokens::Refused(None);
+            }
+            let wait = wait_for(bucket, &locked.quota, locked.queued_cost + weight(cost));
+            let waker = waker.filter(|_| wait <= locked.settings.max_wait && now + wait < cutoff());
+            locked.quota.iter_mut().for_each(|quota| quota.miss(cost, waker.is_none()));
+            match waker {
+                Some(waker) => {
+                    locked.queued_cost += weight(cost);
+                    Tokens::Queued(locked.queue.join(cost, waker), locked.settings.max_wait)
+                }
+                None => {
+                    // A fleet has to learn of each refusal, and with a `max_wait` a later attempt might queue.
+                    let lasts = cost == 1 && locked.quota.is_none() && locked.settings.max_wait.is_zero();
+                    self.empty_until.set((lasts && locked.queue.len() == 0).then(|| now..now + wait));
+                    Tokens::Refused(Some(wait))
+                }
+            }
+        })
+    }
+
+    pub fn collect(&self, id: WaiterId, waker: &Waker) -> Progress {
+        let mut spent = None;
+        self.update(&mut Wakers::default(), |locked, now, _| match locked.queue.collect(id, waker, &mut spent) {
+            Some(true) => Progress::Taken,
+            Some(false) => Progress::Refused,
+            None => match (locked.queue.oldest(), &locked.bucket) {
+                (Some((oldest, cost)), Some(bucket)) if oldest == id => {
+                    Progress::Waiting(now + wait_for(bucket, &locked.quota, cost.into()))
+                }
+                _ => Progress::Waiting(Time::NEVER),
+            },
+        })
+    }
+
+    /// Leaves the queue. `Ok` if the tokens had just been granted; else the time that a new attempt would wait.
+    pub fn leave(&self, id: WaiterId, cost: u32) -> Result<(), Option<Duration>> {
+        let mut spent = None;
+        self.change(&mut Wakers::default(), |locked, _| {
+            match locked.queue.leave(id, &mut spent) {
+                Some(true) => return Ok(()),
+                Some(false) => return Err(None),
+                None => locked.queued_cost -= weight(cost),
+            }
+            Err(locked.bucket.as_ref().map(|bucket| wait_for(bucket, &locked.quota, locked.queued_cost + weight(cost))))
+        })
+    }
+
+    /// Corrects the balance for an attempt that took `reserved` tokens and used `used`.
+    pub fn settle(&self, reserved: u32, used: u32) {
+        let surplus = i64::from(reserved) - i64::from(used);
+        self.change(&mut Wakers::default(), |locked, _| {
+            locked.bucket.iter_mut().for_each(|bucket| bucket.adjust(surplus));
+            locked.quota.iter_mut().for_each(|quota| quota.adjust(surplus));
+        });
+    }
+
+    pub fn pause(&self, length: Duration) {
+        self.change(&mut Wakers::default(), |locked, _| {
+            locked.bucket.iter_mut().for_each(|bucket| bucket.pause(length));
+            locked.quota.iter_mut().for_each(|quota| quota.hint(length));
+        });
+    }
+
+    /// `None` while nothing defines the rate.
+    pub fn status(&self) -> Option<Status> {
+        let locked = self.lock();
+        let (now, tokens, quota) = (clock::now(), locked.preview()?.tokens(), locked.quota.as_ref());
+        Some(Status {
+            tokens: quota.map_or(tokens, |quota| quota.level_at(now).min(tokens)),
+            queued: locked.queue.len() as u64,
+            in_sync: locked.settings.shared.then(|| quota.is_some_and(|quota| quota.is_in_sync(now))),
+        })
+    }
+
+    /// Ends any drought and any batch, so that the bucket and the local quota alone say what may be taken.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, Locked> {
+        let mut locked = self.locked.lock();
+        self.empty_until.set(None);
+        if locked.batched > 0 {
+            let (left, tick) = self.batch.end();
+            let spent = std::mem::take(&mut locked.batched) - left;
+            locked.charge(spent as i64, tick.min(clock::now()));
+        }
+        locked
+    }
+
+    /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
+    /// would turn it back and have the same time paid twice.
+    #[inline]
+    fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R) -> R {
+        let mut locked = self.lock();
+        let now = clock::now();
+        let awaited = locked.queue.len() > 0;
+        if let Some(bucket) = &mut locked.bucket {
+            bucket.advance(now, awaited);
+        }
+        if let Some(quota) = &mut locked.quota {
+            quota.advance(now);
+        }
+        if awaited && locked.serve(wakers) {
+            locked.queue.nudge_oldest(wakers);
+        }
+        step(&mut locked, now, wakers)
+    }
+
+    /// Runs a step that may change when the oldest waiter is due.
+    fn change<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time) -> R) -> R {
+        self.update(wakers, |locked, now, wakers| {
+            let result = step(locked, now);
+            locked.serve(wakers);
+            locked.queue.nudge_oldest(wakers);
+            result
+        })
+    }
+}
+
+#[inline]
+fn take(bucket: &mut Bucket, quota: &mut Option<Box<LocalQuota>>, cost: u32) -> bool {
+    match quota {
+        Some(quota) => quota.take(cost, || bucket.take(cost)),
+        None => bucket.take(cost),
+    }
+}
+
+fn wait_for(bucket: &Bucket, quota: &Option<Box<LocalQuota>>, tokens: u64) -> Duration {
+    bucket.wait_for(tokens).max(quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens)))
+}
+
+/// What a waiter adds to the wait of those behind it. A free attempt counts as 1, so that `max_wait` bounds the queue.
+fn weight(cost: u32) -> u64 {
+    cost.max(1).into()
+}
+
+impl Locked {
+    /// The bucket as it would be now. Reading serves nobody, so it must not move the bucket itself.
+    fn preview(&self) -> Option<Bucket> {
+        let mut bucket = self.bucket?;
+        bucket.advance(clock::now(), false);
+        Some(bucket)
+    }
+
+    /// Takes tokens that were spent from a batch no later than `time`.
+    fn charge(&mut self, tokens: i64, time: Time) {
+        let Some(bucket) = &mut self.bucket else { return };
+        // A reader may be on another clock, which must not turn ours back.
+        let time = time.max(bucket.updated());
+        bucket.advance(time, false);
+        bucket.adjust(-tokens);
+        if let Some(quota) = &mut self.quota {
+            quota.advance(time);
+            quota.adjust(-tokens);
+        }
+    }
+
+    /// Whether anyone was served.
+    fn serve(&mut self, wakers: &mut Wakers) -> bool {
+        let before = self.queue.len();
+        while let Some((id, cost)) = self.queue.oldest() {
+            let granted = match self.bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
+                Some(bucket) => {
+                    if !take(bucket, &mut self.quota, cost) {
+                        break;
+                    }
+                    true
+                }
+                None => false,
+            };
+            self.queued_cost -= weight(cost);
+            self.queue.serve(id, granted, wakers);
+        }
+        self.bucket.iter_mut().for_each(Bucket::spill);
+        self.queue.len() < before
+    }
+}
+
+impl State for RateLimiter {
+    type Settings = RateLimitSettings;
+
+    fn settings(options: &Options) -> (RateLimitSettings, Option<bool>) {
+        let settings = RateLimitSettings::read(options);
+        let per_key = settings.per_key;
+        (settings, per_key)
+    }
+
+    fn is_shared(settings: &RateLimitSettings) -> bool {
+        settings.shared
+    }
+
+    fn new(_: &Arc<str>, settings: Arc<RateLimitSettings>, _: &Arc<RegistryContext>) -> Self {
+        Self::create(settings)
+    }
+
+    fn for_key(&self, _: bool) -> Self {
+        Self::create(self.lock().settings.clone())
+    }
+
+    fn configure(&self, settings: &Arc<RateLimitSettings>, later: &mut Deferred) {
+        let mut wakers = Wakers::default();
+        self.change(&mut wakers, |locked, now| {
+            let mut bucket = Bucket::new(settings, now);
+            if let (Some(new), Some(old)) = (&mut bucket, &locked.bucket) {
+                new.carry_over(old);
+            }
+            locked.quota.take_if(|_| !settings.shared || bucket.is_none());
+            locked.quota.iter_mut().for_each(|quota| quota.configure(settings));
+            (locked.settings, locked.bucket) = (settings.clone(), bucket);
+        });
+        later.wake(wakers);
+    }
+
+    fn is_idle(&self, _: Time) -> bool {
+        self.lock().preview().is_none_or(|bucket| bucket.is_rested())
+    }
+}

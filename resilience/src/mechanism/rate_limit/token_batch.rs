@@ -1,0 +1,44 @@
+//! A few of the bucket's tokens, which calls may take without the lock or the exact clock.
+//!
+//! A batch is good for one tick of the coarse clock. Its tokens stay in the bucket, and whoever next takes the lock ends
+//! the batch and charges what was spent, as of the latest moment that it can have been. So the limit is never passed.
+//! The bucket can only miss refills by seeming full meanwhile, and no more than the batch, which is a millisecond's
+//! worth. On a paused clock a tick is one instant, and nothing is missed.
+
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::{AtomicU64, Ordering};
+
+/// Relaxed throughout: `left` alone decides who gets a token, and all else happens under the limit's lock.
+#[derive(Default)]
+pub(super) struct TokenBatch {
+    left: AtomicU64,
+    /// A reading of [`clock::soon`], which is after every moment of its tick.
+    tick: AtomicU64,
+}
+
+impl TokenBatch {
+    #[inline]
+    pub fn take(&self, cost: u32) -> bool {
+        let spend = |left: u64| left.checked_sub(cost.into()).filter(|_| left > 0);
+        self.left.load(Ordering::Relaxed) > 0
+            && self.tick.load(Ordering::Relaxed) == clock::soon().as_nanos()
+            && self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
+    }
+
+    /// Under the lock: issues `tokens`, if this is the second offer in a tick, and returns what it has issued.
+    pub fn offer(&self, tokens: impl FnOnce() -> u64) -> u64 {
+        let tick = clock::soon().as_nanos();
+        if self.tick.load(Ordering::Relaxed) != tick {
+            self.tick.store(tick, Ordering::Relaxed);
+            return 0;
+        }
+        let tokens = tokens();
+        self.left.swap(tokens, Ordering::Relaxed);
+        tokens
+    }
+
+    /// Under the lock: the tokens that were left, and a moment after the others were taken.
+    pub fn end(&self) -> (u64, Time) {
+        (self.left.swap(0, Ordering::Relaxed), Time::from_nanos(self.tick.load(Ordering::Relaxed)))
+    }
+}

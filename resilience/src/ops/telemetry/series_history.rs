@@ -1,0 +1,90 @@
+//! What `opentelemetry` and `metrics` both need: a memory of each series, and a histogram that they can take.
+
+use std::collections::HashMap;
+
+use super::table::{GAUGES, LATENCY, Metric, seconds};
+use crate::registry::Snapshot;
+
+/// The removed series of one counter that are remembered, in case they come back.
+const MOST_GONE: usize = 100_000;
+
+/// Follows one counter's series, by the values of their labels. A policy that is removed and defined again may count
+/// from zero or go on from where it was, and neither backend can tell which.
+#[derive(Default)]
+pub(super) struct SeriesHistory {
+    current: HashMap<Vec<String>, Count>,
+    gone: HashMap<Vec<String>, Count>,
+}
+
+#[derive(Default)]
+pub(super) struct Count {
+    last: u64,
+    counters_id: Option<u64>,
+    /// Since the last reading.
+    #[cfg_attr(not(feature = "metrics"), expect(dead_code, reason = "OpenTelemetry takes totals"))]
+    pub growth: u64,
+    /// All the growth since the series appeared or came back.
+    pub total: u64,
+}
+
+impl SeriesHistory {
+    pub fn read(&mut self, metric: &Metric<u64>, snapshot: &Snapshot, mut visit: impl FnMut(&[&str], &Count)) {
+        let mut earlier = std::mem::take(&mut self.current);
+        let of_policy = metric.labels.first() == Some(&"policy");
+        (metric.read)(snapshot, &mut |values, value| {
+            let key = owned(values);
+            let revived = || self.gone.remove(&key).map(|count| Count { total: 0, ..count });
+            let before = earlier.remove(&key).or_else(revived).unwrap_or_default();
+            let counters_id =
+                of_policy.then(|| snapshot.policy(values[0])).flatten().map(|policy| policy.totals.counters_id);
+            let growth = value.checked_sub(before.last).filter(|_| counters_id == before.counters_id).unwrap_or(value);
+            let count = Count { last: value, counters_id, growth, total: before.total + growth };
+            visit(values, &count);
+            self.current.insert(key, count);
+        });
+        if self.gone.len() + earlier.len() > MOST_GONE {
+            self.gone.clear();
+        }
+        self.gone.extend(earlier.into_iter().take(MOST_GONE));
+    }
+}
+
+pub(super) fn owned(values: &[&str]) -> Vec<String> {
+    values.iter().map(|&value| value.to_owned()).collect()
+}
+
+/// The gauges, and the histogram's series as gauges under their names in Prometheus. Both backends take single
+/// measurements for a histogram, and neither takes buckets that are counted already.
+pub(super) fn gauges() -> impl Iterator<Item = &'static Metric<f64>> {
+    GAUGES.iter().chain(LATENCY_AS_GAUGES)
+}
+
+static LATENCY_AS_GAUGES: &[Metric<f64>] = &[
+    Metric {
+        name: "resilience_call_duration_seconds_bucket",
+        labels: &["policy", "le"],
+        help: LATENCY.help,
+        read: |all, put| {
+            (LATENCY.read)(all, &mut |policy, latency| {
+                let mut so_far = 0;
+                for (bound, calls) in latency.buckets() {
+                    so_far += calls;
+                    let le = if bound.is_some() { &format!("{:?}", seconds(bound)) } else { "+Inf" };
+                    put(&[policy[0], le], so_far as f64);
+                }
+            });
+        },
+    },
+    Metric {
+        name: "resilience_call_duration_seconds_sum",
+        read: |all, put| (LATENCY.read)(all, &mut |policy, latency| put(policy, latency.sum().as_secs_f64())),
+        labels: LATENCY.labels,
+        help: LATENCY.help,
+    },
+    Metric {
+        name: "resilience_call_duration_seconds_count",
+        read: |all, put| (LATENCY.read)(all, &mut |policy, latency| put(policy, latency.count() as f64)),
+        labels: LATENCY.labels,
+        help: LATENCY.help,
+    },
+];

@@ -1,0 +1,231 @@
+//! Every metric, and how it is read from a snapshot. The exporters know nothing else.
+
+use std::time::Duration;
+
+use crate::base::event::CircuitState;
+use crate::base::rejection::RejectionKind;
+use crate::mechanism::counters::StopReason;
+use crate::mechanism::latency::Latency;
+use crate::registry::Snapshot;
+
+/// Takes one series: the values of its labels, in the metric's order, and its own value.
+pub(super) type Sink<'a, T> = &'a mut dyn FnMut(&[&str], T);
+
+pub(super) struct Metric<T> {
+    /// Without the `_total` that Prometheus puts after a counter's.
+    pub name: &'static str,
+    pub labels: &'static [&'static str],
+    pub help: &'static str,
+    pub read: fn(&Snapshot, Sink<'_, T>),
+}
+
+pub(super) static COUNTERS: &[Metric<u64>] = &[
+    Metric {
+        name: "resilience_calls",
+        labels: &["policy", "outcome"],
+        help: "Calls that have ended, as succeeded, failed, rejected or cancelled.",
+        read: |all, put| {
+            for policy in &all.policies {
+                put(&[&policy.name, "succeeded"], policy.succeeded);
+                put(&[&policy.name, "failed"], policy.failed);
+                put(&[&policy.name, "rejected"], policy.rejected);
+                put(&[&policy.name, "cancelled"], policy.cancelled);
+            }
+        },
+    },
+    Metric {
+        name: "resilience_attempts",
+        labels: &["policy"],
+        help: "Attempts that ran.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.attempts)),
+    },
+    Metric {
+        name: "resilience_timeouts",
+        labels: &["policy"],
+        help: "Attempts that a timeout or the deadline cut short.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.timeouts)),
+    },
+    Metric {
+        name: "resilience_retries",
+        labels: &["policy"],
+        help: "Retries that were decided on.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.retries)),
+    },
+    Metric {
+        name: "resilience_retries_stopped",
+        labels: &["policy", "reason"],
+        help: "Calls that ended on a failure that could have been retried, by why it was not.",
+        read: |all, put| {
+            for policy in &all.policies {
+                for reason in StopReason::ALL {
+                    put(&[&policy.name, reason.as_str()], policy.retries_stopped_by(reason));
+                }
+            }
+        },
+    },
+    Metric {
+        name: "resilience_rejections",
+        labels: &["policy", "reason"],
+        help: "Calls that ended in a rejection, by its kind.",
+        read: |all, put| {
+            for policy in &all.policies {
+                for kind in RejectionKind::ALL {
+                    put(&[&policy.name, kind.as_str()], policy.rejected_as(kind));
+                }
+            }
+        },
+    },
+    Metric {
+        name: "resilience_hedges",
+        labels: &["policy"],
+        help: "Hedges that started.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.hedges)),
+    },
+    Metric {
+        name: "resilience_fallbacks",
+        labels: &["policy"],
+        help: "Calls that turned to their fallback.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.fallbacks)),
+    },
+    Metric {
+        name: "resilience_circuit_state_changes",
+        labels: &["name"],
+        help: "Changes of a circuit's state, not counting those of its keys.",
+        read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.state_changes)),
+    },
+    Metric {
+        name: "resilience_reloads",
+        labels: &["outcome"],
+        help: "Configurations that were applied with a change, or that failed.",
+        read: |all, put| {
+            put(&["applied"], all.reloads.applied);
+            put(&["failed"], all.reloads.failed);
+        },
+    },
+];
+
+pub(super) static GAUGES: &[Metric<f64>] = &[
+    Metric {
+        name: "resilience_retry_budget",
+        labels: &["policy"],
+        help: "What is left of the budget for retries or hedges. Below 1, there are none.",
+        read: |all, put| {
+            for policy in &all.policies {
+                policy.budget.into_iter().for_each(|budget| put(&[&policy.name], budget));
+            }
+        },
+    },
+    Metric {
+        name: "resilience_circuit_state",
+        labels: &["name", "state"],
+        help: "1 for a circuit's current state, and 0 for each other.",
+        read: |all, put| {
+            for circuit in &all.circuits {
+                for state in CircuitState::ALL {
+                    put(&[&circuit.name, state.as_str()], (circuit.state == state).into());
+                }
+            }
+        },
+    },
+    Metric {
+        name: "resilience_circuit_keys",
+        labels: &["name", "state"],
+        help: "Keys whose own circuit is in each state.",
+        read: |all, put| {
+            for circuit in &all.circuits {
+                for state in CircuitState::ALL {
+                    put(&[&circuit.name, state.as_str()], circuit.keys_in(state) as f64);
+                }
+            }
+        },
+    },
+    Metric {
+        name: "resilience_circuit_in_sync",
+        labels: &["name"],
+        help: "1 if a shared circuit is in step with the fleet, and 0 if it is on its own counts.",
+        read: |all, put| all.circuits.iter().for_each(|circuit| flag(&[&circuit.name], circuit.in_sync, put)),
+    },
+    Metric {
+        name: "resilience_bulkhead_in_flight",
+        labels: &["name"],
+        help: "Slots in use, under any key.",
+        read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.in_flight as f64)),
+    },
+    Metric {
+        name: "resilience_bulkhead_queued",
+        labels: &["name"],
+        help: "Attempts that wait for a slot, under any key.",
+        read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.queued as f64)),
+    },
+    Metric {
+        name: "resilience_bulkhead_limit",
+        labels: &["name"],
+        help: "The current limit, which an adaptive bulkhead moves.",
+        read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.limit.into())),
+    },
+    Metric {
+        name: "resilience_bulkhead_keys",
+        labels: &["name"],
+        help: "Keys that have a bulkhead of their own.",
+        read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.keys as f64)),
+    },
+    Metric {
+        name: "resilience_rate_limit_tokens",
+        labels: &["name"],
+        help: "Tokens there are for calls without a key.",
+        read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.tokens)),
+    },
+    Metric {
+        name: "resilience_rate_limit_queued",
+        labels: &["name"],
+        help: "Attempts that wait for tokens, under any key.",
+        read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.queued as f64)),
+    },
+    Metric {
+        name: "resilience_rate_limit_keys",
+        labels: &["name"],
+        help: "Keys that have a rate limit of their own.",
+        read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.keys as f64)),
+    },
+    Metric {
+        name: "resilience_rate_limit_in_sync",
+        labels: &["name"],
+        help: "1 if a shared rate limit gets its tokens from the fleet, and 0 if it is on its own.",
+        read: |all, put| all.rate_limits.iter().for_each(|limit| flag(&[&limit.name], limit.in_sync, put)),
+    },
+    Metric {
+        name: "resilience_last_reload_successful",
+        labels: &[],
+        help: "0 if the latest configuration was refused, so that an older one is in force, and otherwise 1.",
+        read: |all, put| put(&[], all.reloads.last_error.is_none().into()),
+    },
+    Metric {
+        name: "resilience_redis_reachable",
+        labels: &[],
+        help: "1 if the last exchange with Redis succeeded. Absent outside a fleet.",
+        read: |all, put| flag(&[], all.redis_reachable, put),
+    },
+];
+
+pub(super) const LATENCY: Metric<Latency> = Metric {
+    name: "resilience_call_duration_seconds",
+    labels: &["policy"],
+    help: "The time from a call's first poll to its end, whatever the outcome. Absent unless latency is measured.",
+    read: |all, put| {
+        for policy in &all.policies {
+            policy.latency.iter().for_each(|latency| put(&[&policy.name], latency.clone()));
+        }
+    },
+};
+
+/// A bucket's upper bound, as exporters give it.
+pub(super) fn seconds(bound: Option<Duration>) -> f64 {
+    bound.map_or(f64::INFINITY, |bound| bound.as_secs_f64())
+}
+
+/// A series of 1 or 0, or none where the question does not arise.
+fn flag(labels: &[&str], value: Option<bool>, put: Sink<'_, f64>) {
+    if let Some(value) = value {
+        put(labels, value.into());
+    }
+}

@@ -1,0 +1,187 @@
+//! What one policy comes to, given everything that is written about it and its parent.
+
+use std::sync::Arc;
+
+use super::layer::StateId;
+use super::site::{Function, rejects};
+use crate::options::{Group, Key, Options, Origin, Setting, Value};
+
+/// Something wrong with how policies are defined.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Problem {
+    pub text: String,
+    /// False for a name that may yet be defined.
+    pub blocks: bool,
+}
+
+/// A state that a policy uses.
+#[derive(Clone)]
+pub(super) struct Use {
+    pub state: StateId,
+    /// Whether a name was given, as opposed to taken from a policy.
+    pub named: bool,
+    pub origin: Origin,
+}
+
+#[derive(Default)]
+pub(super) struct ResolvedPolicy {
+    /// The options outside the state groups, inherited ones included, without defaults.
+    pub options: Options,
+    pub uses: Vec<Use>,
+    /// The options that the policy gives to states.
+    pub claims: Vec<(StateId, Options)>,
+    /// The policy's own states that start from its parent's: the parent's, then its own.
+    pub derived: Vec<(StateId, StateId)>,
+    /// The name that nothing defines, if the policy extends one.
+    pub undefined: Option<Arc<str>>,
+    /// Whether every function under the policy can return a rejection.
+    can_reject: bool,
+    /// The code, the policy's own or an ancestor's, that says a request is not safe to send twice.
+    not_idempotent: Option<String>,
+    pub problems: Vec<Problem>,
+}
+
+/// Everything that is written about one policy.
+pub(super) struct Sources<'a> {
+    pub name: &'a Arc<str>,
+    pub sets: Vec<&'a Options>,
+    pub functions: &'a [Arc<Function>],
+}
+
+impl Sources<'_> {
+    /// The policy that this one extends, and who says so.
+    pub fn parent(&self) -> Option<(Arc<str>, Origin)> {
+        let extends: Vec<Options> =
+            self.sets.iter().map(|set| set.select(|_| true, |key| key == Key::EXTENDS)).collect();
+        let merged = Options::merge(extends.iter()).0;
+        merged.get(Key::EXTENDS).and_then(|setting| Some((setting.value.text()?.into(), setting.origin.clone())))
+    }
+
+    /// What the code says of an option, whatever overrides it.
+    pub fn in_code(&self, key: Key) -> impl Iterator<Item = &Setting> {
+        self.sets.iter().filter_map(move |set| set.get(key)).filter(|setting| setting.origin.is_code())
+    }
+
+    /// The parent that the code names, whatever overrides it.
+    pub fn parent_in_code(&self) -> Option<Arc<str>> {
+        self.in_code(Key::EXTENDS).next()?.value.text().map(Arc::from)
+    }
+
+    /// The function or the builder that says `idempotent = false`.
+    pub fn not_idempotent(&self) -> Option<String> {
+        let code = self.in_code(Key::IDEMPOTENT).find(|setting| setting.value == Value::Flag(false))?;
+        let function = self.functions.iter().find(|function| function.origin == code.origin);
+        Some(function.map_or_else(|| code.origin.to_string(), |f| format!("`{}` at {}", f.path, f.origin)))
+    }
+}
+
+impl ResolvedPolicy {
+    pub fn new(sources: &Sources<'_>, parent: Option<&Self>) -> Self {
+        // Conflicts over a state's options are the state's, where its other definitions are known too.
+        let own_key = |key: Key| !key.group.is_state() || key.is_name();
+        let sets: Vec<Options> = sources.sets.iter().map(|set| set.select(|_| true, own_key)).collect();
+        let (own, conflicts) = Options::merge(sets.iter());
+
+        let mut recipe = Self {
+            options: own.select(|group| !group.is_state(), |_| true),
+            can_reject: sources.functions.iter().all(|function| function.can_reject()),
+            ..Self::default()
+        };
+        if let Some(parent) = parent {
+            recipe.options.inherit(&parent.options);
+            recipe.undefined.clone_from(&parent.undefined);
+        }
+        for kind in Group::STATES {
+            let inherited = parent.and_then(|parent| parent.used(kind));
+            recipe.bind(kind, &own, sources, inherited);
+        }
+
+        // Code that extends a policy takes what it can of it. A file that does so asks for its retries and hedges.
+        let mut asked = own;
+        if asked.get(Key::EXTENDS).is_some_and(|extends| !extends.origin.is_code()) {
+            asked.inherit(&recipe.options.select(|group| matches!(group, Group::Retry | Group::Hedge), |_| false));
+        }
+        let overreach = sources.functions.iter().flat_map(|function| function.overreach(&asked));
+        for text in conflicts.into_iter().chain(overreach) {
+            recipe.complain(sources.name, &text, true);
+        }
+        recipe
+    }
+
+    /// Only the code knows whether a request is safe to send twice, so nothing else may undo its `idempotent = false`:
+    /// not by setting the option, here or in an ancestor, nor by naming another parent. `in_code` is who says so in
+    /// the policy or in the ancestors that the code gives it.
+    pub fn guard_idempotency(&mut self, sources: &Sources<'_>, parent: Option<&Self>, in_code: Option<String>) {
+        let speaks = sources.in_code(Key::IDEMPOTENT).next().is_some();
+        let held = self.options.get(Key::IDEMPOTENT);
+        if speaks && held.is_some_and(|held| held.origin.is_code() && held.value == Value::Flag(true)) {
+            return;
+        }
+        self.not_idempotent = in_code.or_else(|| parent.filter(|_| !speaks)?.not_idempotent.clone());
+        let repeats = self.options.has(Group::Retry) || self.options.has(Group::Hedge);
+        let undone = repeats && held.is_none_or(|held| held.value == Value::Flag(true));
+        let Some(place) = self.not_idempotent.as_ref().filter(|_| undone) else { return };
+        let by_file = held.filter(|held| !held.origin.is_code()).map(|held| (Key::IDEMPOTENT, held));
+        let by_parent = || self.options.get(Key::EXTENDS).map(|extends| (Key::EXTENDS, extends));
+        if let Some((key, setting)) = by_file.or_else(by_parent) {
+            let text = format!("`{key}` is {setting}, which undoes `idempotent = false` of {place}");
+            self.complain(sources.name, &format!("{text}. Remove it, or change the code"), true);
+        }
+    }
+
+    /// Stands in for a policy that nothing defines.
+    pub fn unknown(name: &Arc<str>) -> Self {
+        Self { undefined: Some(name.clone()), ..Self::default() }
+    }
+
+    pub fn used(&self, kind: Group) -> Option<&Use> {
+        self.uses.iter().find(|used| used.state.kind == kind)
+    }
+
+    pub fn complain(&mut self, name: &str, text: &str, blocks: bool) {
+        self.problems.push(Problem { text: format!("policy `{name}`: {text}"), blocks });
+    }
+
+    /// Decides which state of this kind the policy uses, and which states its options are for.
+    fn bind(&mut self, kind: Group, own: &Options, sources: &Sources<'_>, inherited: Option<&Use>) {
+        let Some(origin) = own.group(kind) else { return self.uses.extend(inherited.cloned()) };
+        let state = |name: &str| StateId { kind, name: name.into() };
+        let name_key = Key::name_of(kind);
+        let given =
+            sources.sets.iter().map(|set| (set.text(name_key), set.select(|g| g == kind, |key| key != name_key)));
+        let definitions: Vec<_> = given.filter(|(_, options)| !options.is_empty()).collect();
+
+        let used = match (own.get(name_key), inherited) {
+            (Some(name), _) => {
+                Use { state: state(name.value.text().unwrap_or_default()), named: true, origin: name.origin.clone() }
+            }
+            (None, Some(inherited)) if definitions.is_empty() => inherited.clone(),
+            // Options without a name must not change the parent's state, so they make one of the policy's own.
+            (None, _) => {
+                let unnamed = state(sources.name);
+                let base = inherited.map(|inherited| inherited.state.clone()).filter(|base| *base != unnamed);
+                self.derived.extend(base.map(|base| (base, unnamed.clone())));
+                self.claims.push((unnamed.clone(), own.select(|group| group == kind, |_| false)));
+                Use { state: unnamed, named: false, origin: origin.clone() }
+            }
+        };
+        for (name, options) in definitions {
+            self.claims.push((name.map_or_else(|| used.state.clone(), state), options));
+        }
+        self.uses.push(used);
+    }
+
+    /// The options with the defaults of their groups filled in.
+    pub fn filled(&self, defaults: &Options) -> Options {
+        let mut options = self.options.clone();
+        // The defaults add no way to fail to a function that cannot report it.
+        let defaults = defaults.select(|group| !group.is_state(), |key| self.can_reject || !rejects(key));
+        for group in Group::ALL {
+            // These three only tune what a call does anyway.
+            if matches!(group, Group::Policy | Group::Stream | Group::Http) || options.has(group) {
+                options.fill(group, &defaults);
+            }
+        }
+        options
+    }
+}

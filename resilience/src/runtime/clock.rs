@@ -1,0 +1,200 @@
+//! Monotonic time that follows tokio's paused clock, and is cheap to read where it cannot be paused.
+
+use std::cell::Cell;
+use std::num::NonZeroU64;
+use std::ops::Add;
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::time::Instant;
+
+/// A moment, in nanoseconds. Arithmetic on it saturates. It is never zero, so that an optional one is a single word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time(NonZeroU64);
+
+impl Time {
+    /// The ends of a range that has none.
+    pub(crate) const MIN: Self = Self(NonZeroU64::MIN);
+    pub(crate) const MAX: Self = Self(NonZeroU64::MAX);
+    pub(crate) const NEVER: Self = Self::MAX;
+
+    /// Leaves room below for a paused clock that lags behind the real one.
+    const BASE: u64 = 1 << 60;
+
+    #[inline]
+    pub(crate) fn from_nanos(nanos: u64) -> Self {
+        NonZeroU64::new(nanos).map_or(Self::MIN, Self)
+    }
+
+    #[inline]
+    pub(crate) fn as_nanos(self) -> u64 {
+        self.0.get()
+    }
+
+    /// The time since `earlier`, or zero.
+    #[inline]
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.as_nanos().saturating_sub(earlier.as_nanos()))
+    }
+
+    /// This much later, or never.
+    #[inline]
+    pub(crate) fn after(self, span: Option<Duration>) -> Self {
+        span.map_or(Self::NEVER, |span| self + span)
+    }
+
+    pub(crate) fn instant(self) -> Instant {
+        let (time, instant) = *EPOCH;
+        if self >= time { instant + self.since(time) } else { instant - time.since(self) }
+    }
+
+    fn of(instant: Instant) -> Self {
+        let (time, epoch) = *EPOCH;
+        match instant.checked_duration_since(epoch) {
+            // Not cut like a wait: a paused clock has to reach the end of the longest.
+            Some(since) => Self(time.0.saturating_add(since.as_nanos().try_into().unwrap_or(u64::MAX))),
+            None => Self::from_nanos(time.as_nanos().saturating_sub(nanos(epoch - instant))),
+        }
+    }
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(span)))
+    }
+}
+
+/// A duration in nanoseconds, cut to about 36 years so that sums of a few cannot overflow.
+#[inline]
+pub(crate) fn nanos(span: Duration) -> u64 {
+    span.as_nanos().min(1 << 60) as u64
+}
+
+/// A duration in milliseconds, rounded up. It is cut as by [`nanos`].
+#[cfg(any(feature = "redis", feature = "tonic"))]
+pub(crate) fn millis(span: Duration) -> u64 {
+    nanos(span).div_ceil(1_000_000)
+}
+
+/// An optional duration in one word. It is cut as by [`nanos`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct OptionalDuration(u64);
+
+impl OptionalDuration {
+    pub const NONE: Self = Self(u64::MAX);
+
+    #[inline]
+    pub fn new(span: Option<Duration>) -> Self {
+        span.map_or(Self::NONE, |span| Self(nanos(span)))
+    }
+
+    #[inline]
+    pub fn get(self) -> Option<Duration> {
+        (self != Self::NONE).then(|| Duration::from_nanos(self.0))
+    }
+}
+
+/// One moment on both scales. The `Instant` is read last, so that no timer set through it is early.
+static EPOCH: Lazy<(Time, Instant)> = Lazy::new(|| (system::epoch(), std::time::Instant::now().into()));
+
+/// The time.
+#[inline]
+pub(crate) fn now() -> Time {
+    if may_be_paused() { Time::of(Instant::now()) } else { system::now() }
+}
+
+/// This much from now, or never, which costs no reading of the clock.
+#[inline]
+pub(crate) fn after(span: Option<Duration>) -> Time {
+    span.map_or(Time::NEVER, |span| now() + span)
+}
+
+/// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.
+#[inline]
+pub(crate) fn soon() -> Time {
+    if may_be_paused() { Time::of(Instant::now()) } else { system::soon() }
+}
+
+/// Only a current-thread runtime can be paused, and only if some crate in the build asks for tokio's `test-util`.
+#[inline]
+pub(crate) fn may_be_paused() -> bool {
+    thread_local! {
+        /// The last answer on this thread, with the worker index at the time. Asking for the runtime's handle writes a
+        /// shared reference count; the index is free, and changes when a thread turns to a runtime of the other kind.
+        static LAST: Cell<Option<(Option<usize>, bool)>> = const { Cell::new(None) };
+    }
+    if !has_test_util() {
+        return false;
+    }
+    let worker = runtime::worker_index();
+    match LAST.get() {
+        Some((last, answer)) if last == worker => answer,
+        _ => {
+            // Outside a runtime, asking is free, and the thread may enter a paused one next.
+            let Ok(runtime) = Handle::try_current() else { return false };
+            let answer = runtime.runtime_flavor() == RuntimeFlavor::CurrentThread;
+            LAST.set(Some((worker, answer)));
+            answer
+        }
+    }
+}
+
+/// Decided at compile time: `Builder::start_paused` exists only with `test-util`, and then hides our method.
+#[inline(always)]
+fn has_test_util() -> bool {
+    #[allow(dead_code, reason = "unused where tokio has the method")]
+    trait Absent {
+        fn start_paused(&mut self, _: bool) {}
+    }
+    impl Absent for runtime::Builder {}
+
+    fn returns_something<R>(_: impl Fn(&'static mut runtime::Builder) -> R) -> bool {
+        size_of::<R>() > 0
+    }
+    returns_something(|builder| builder.start_paused(false))
+}
+
+#[cfg(target_os = "linux")]
+mod system {
+    use rustix::time::{ClockId, clock_gettime};
+
+    use super::Time;
+
+    pub(super) use self::now as epoch;
+
+    #[inline]
+    fn read(clock: ClockId) -> u64 {
+        let time = clock_gettime(clock);
+        Time::BASE + time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    }
+
+    #[inline]
+    pub(crate) fn now() -> Time {
+        Time::from_nanos(read(ClockId::Monotonic))
+    }
+
+    /// The coarse clock lags by up to a kernel tick, and the longest tick is 10 ms.
+    #[inline]
+    pub(super) fn soon() -> Time {
+        Time::from_nanos(read(ClockId::MonotonicCoarse) + 20_000_000)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod system {
+    use super::Time;
+
+    pub(super) use self::now as soon;
+
+    pub(super) fn epoch() -> Time {
+        Time::from_nanos(Time::BASE)
+    }
+
+    pub(crate) fn now() -> Time {
+        Time::of(std::time::Instant::now().into())
+    }
+}

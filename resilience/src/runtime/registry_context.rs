@@ -1,0 +1,30 @@
+//! What everything in one registry shares.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+use crate::base::event::Events;
+use crate::runtime::random::Random;
+
+#[derive(Default)]
+pub(crate) struct RegistryContext {
+    pub events: Events,
+    pub random: Random,
+    /// The names of the circuits that readiness depends on.
+    pub critical: Mutex<BTreeSet<String>>,
+    /// Read as each plan is made.
+    pub measures_latency: AtomicBool,
+    /// Set when the registry joins a fleet: whether the last exchange with Redis succeeded.
+    pub fleet: OnceLock<AtomicBool>,
+}
+
+impl RegistryContext {
+    pub fn critical(&self) -> MutexGuard<'_, BTreeSet<String>> {
+        self.critical.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn redis_reachable(&self) -> Option<bool> {
+        self.fleet.get().map(|reachable| reachable.load(Ordering::SeqCst))
+    }
+}

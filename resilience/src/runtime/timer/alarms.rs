@@ -1,0 +1,240 @@
+//! Many deadlines in front of one tokio timer.
+//!
+//! Nearly every timeout is cancelled long before it is due, and tokio's timer takes one lock for the whole runtime both to
+//! set and to cancel. So each thread keeps its calls' deadlines in a heap of its own, and sets tokio's timer only for the
+//! earliest. That timer's waker is the heap itself: it wakes the calls that are due and sets the timer again, so no task is
+//! involved, and a call that is not being polled delays no other.
+
+use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::task::{Context, Poll, Wake, Waker};
+
+use slab::Slab;
+use tokio::runtime::{self, Handle, RuntimeFlavor};
+use tokio::task::coop::unconstrained;
+use tokio::time::{Sleep, sleep_until};
+
+use crate::runtime::clock::{self, Time};
+use crate::runtime::sync::Wakers;
+
+/// The room that a heap starts with, and goes back to when it falls idle.
+const RESERVE: usize = 256;
+
+thread_local! {
+    static CURRENT: RefCell<Option<Arc<Alarms>>> = const { RefCell::new(None) };
+    /// `Some` while this thread holds a [`Winding`], with whether the timer has called its waker meanwhile.
+    static WINDING: Cell<Option<bool>> = const { Cell::new(None) };
+}
+
+/// A request to be woken. Dropping it cancels it.
+pub(super) struct Alarm {
+    pub time: Time,
+    alarms: Arc<Alarms>,
+    key: usize,
+}
+
+struct Alarms {
+    runtime: runtime::Id,
+    /// Whether it belongs to a worker of a multi-thread runtime, which works for no other.
+    of_worker: bool,
+    locked: Mutex<Locked>,
+}
+
+struct Locked {
+    entries: Slab<(Time, Status)>,
+    /// A cancelled alarm stays here until it comes to the top, or such alarms outnumber the others.
+    by_time: BinaryHeap<Reverse<(Time, usize)>>,
+    /// `None` while nothing waits, so that an idle thread keeps no runtime alive.
+    sleep: Pin<Box<Option<Sleep>>>,
+    /// What `sleep` is set for. No waiting alarm is earlier.
+    wound_to: Time,
+}
+
+enum Status {
+    Waiting(Waker),
+    Rung,
+    /// The runtime has shut down.
+    Abandoned,
+}
+
+impl Alarm {
+    /// `None` outside a runtime.
+    pub fn set(time: Time, waker: &Waker) -> Option<Self> {
+        let (alarms, waker, mut wakers) = (Alarms::current()?, waker.clone(), Wakers::default());
+        let mut locked = alarms.lock();
+        if locked.sleep.is_none() {
+            // Before anything changes, since tokio panics here if the runtime has no timers.
+            locked.sleep.set(Some(sleep_until(time.instant())));
+        }
+        let key = locked.entries.insert((time, Status::Waiting(waker)));
+        locked.by_time.push(Reverse((time, key)));
+        if time < locked.wound_to {
+            alarms.ring(&mut locked, &mut wakers);
+        }
+        drop(locked);
+        Some(Self { time, alarms, key })
+    }
+
+    /// `None` if it has to be set again.
+    pub fn poll(&self, waker: &Waker) -> Option<Poll<()>> {
+        let _replaced;
+        match &mut self.alarms.lock().entries[self.key].1 {
+            Status::Waiting(stored) => {
+                _replaced = (!stored.will_wake(waker)).then(|| std::mem::replace(stored, waker.clone()));
+                Some(Poll::Pending)
+            }
+            Status::Rung => Some(Poll::Ready(())),
+            Status::Abandoned => None,
+        }
+    }
+}
+
+impl Drop for Alarm {
+    fn drop(&mut self) {
+        let _removed;
+        let mut locked = self.alarms.lock();
+        _removed = locked.entries.remove(self.key);
+        if locked.entries.is_empty() {
+            locked.by_time.clear();
+            // A paused clock jumps to the next timer, so it must not find one that nobody waits for.
+            if clock::may_be_paused() {
+                locked.stop();
+            }
+        } else if locked.by_time.len() >= 2 * locked.entries.len() + RESERVE / 2 {
+            let Locked { entries, by_time, .. } = &mut *locked;
+            by_time.clear();
+            by_time.extend(entries.iter().map(|(key, (time, _))| Reverse((*time, key))));
+        }
+    }
+}
+
+impl Alarms {
+    /// This thread's, on the current runtime.
+    fn current() -> Option<Arc<Self>> {
+        let on_worker = runtime::worker_index().is_some();
+        let find = |current: &mut Option<Arc<Self>>| {
+            // Asking for the runtime writes a shared reference count, which workers are spared.
+            if !(on_worker && current.as_ref().is_some_and(|alarms| alarms.of_worker) && !clock::may_be_paused()) {
+                let runtime = Handle::try_current().ok()?;
+                if current.as_ref().is_none_or(|alarms| alarms.runtime != runtime.id()) {
+                    *current = Some(Self::new(&runtime, on_worker));
+                }
+            }
+            current.clone()
+        };
+        CURRENT.try_with(|current| find(&mut current.borrow_mut())).unwrap_or_else(|_| find(&mut None))
+    }
+
+    #[cold]
+    fn new(runtime: &Handle, on_worker: bool) -> Arc<Self> {
+        let (entries, by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
+        Arc::new(Self {
+            runtime: runtime.id(),
+            of_worker: on_worker && runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
+            locked: Mutex::new(Locked { entries, by_time, sleep: Box::pin(None), wound_to: Time::NEVER }),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Locked> {
+        self.locked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Wakes the alarms that are due, and sets the timer for the next.
+    fn ring(self: &Arc<Self>, locked: &mut Locked, wakers: &mut Wakers) {
+        let mut fired_for = None;
+        while let Some(next) = locked.wake_until(clock::now(), || Status::Rung, wakers) {
+            // A timer fires before its time only when its runtime shuts down.
+            let Some(mut sleep) = locked.sleep.as_mut().as_pin_mut().filter(|_| fired_for != Some(next)) else {
+                locked.wake_until(Time::NEVER, || Status::Abandoned, wakers);
+                break;
+            };
+            let winding = Winding::begin();
+            sleep.as_mut().reset(next.instant());
+            // Unconstrained, or a body that uses up its task's cooperative budget could never time out.
+            let waker = Waker::from(self.clone());
+            let mut context = Context::from_waker(&waker);
+            let is_set = !sleep.is_elapsed() && Pin::new(&mut unconstrained(sleep)).poll(&mut context).is_pending();
+            if is_set && !winding.was_woken() {
+                locked.wound_to = next;
+                return;
+            }
+            fired_for = Some(next);
+        }
+        locked.stop();
+    }
+}
+
+impl Wake for Alarms {
+    fn wake(self: Arc<Self>) {
+        if WINDING.get().is_some() {
+            return WINDING.set(Some(true));
+        }
+        let mut wakers = Wakers::default();
+        self.ring(&mut self.lock(), &mut wakers);
+    }
+}
+
+/// Covers every use of the timer that can call its waker on the spot, under the lock that we hold: resetting it to a time
+/// that has come, and polling it just as the runtime fires it.
+struct Winding;
+
+impl Winding {
+    fn begin() -> Self {
+        WINDING.set(Some(false));
+        Self
+    }
+
+    fn was_woken(&self) -> bool {
+        WINDING.get() == Some(true)
+    }
+}
+
+impl Drop for Winding {
+    fn drop(&mut self) {
+        WINDING.set(None);
+    }
+}
+
+impl Locked {
+    /// Wakes the alarms up to `limit`, and returns the time of the next.
+    fn wake_until(&mut self, limit: Time, status: impl Fn() -> Status, wakers: &mut Wakers) -> Option<Time> {
+        loop {
+            let Reverse((time, key)) = *self.by_time.peek()?;
+            // The key may have gone to another alarm since. If that has the same time, it is just as due.
+            if let Some((_, waiting @ Status::Waiting(_))) = self.entries.get_mut(key).filter(|entry| entry.0 == time) {
+                if time > limit {
+                    return Some(time);
+                }
+                if let Status::Waiting(waker) = std::mem::replace(waiting, status()) {
+                    wakers.push(waker);
+                }
+            }
+            self.by_time.pop();
+        }
+    }
+
+    fn stop(&mut self) {
+        self.sleep.set(None);
+        self.wound_to = Time::NEVER;
+        if self.entries.is_empty() && self.entries.capacity() > RESERVE {
+            (self.entries, self.by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_wake_from_inside_the_timer_is_noted_and_does_not_wait_for_our_own_lock() {
+        let alarms = Alarms::current().unwrap();
+        let (_locked, winding) = (alarms.lock(), Winding::begin());
+        assert!(!winding.was_woken());
+        Waker::from(alarms.clone()).wake();
+        assert!(winding.was_woken());
+    }
+}
