@@ -1,16 +1,23 @@
-//! What the tests share: an error of every verdict, calls that end on command, and recorders.
+//! What the tests share: the [`Subject`], an error of every verdict, calls that end on command, and recorders.
+
+mod script;
+pub mod subject;
+pub mod ways;
 
 use std::io;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use resilience::{Classify, Event, Policy, Registry, Rejection, RejectionKind, Verdict};
+use resilience::{Classify, Config, Event, Policy, Registry, Rejection, RejectionKind, Verdict};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tracing::level_filters::LevelFilter;
 use tracing::subscriber::DefaultGuard;
 use tracing::{Dispatch, Level};
+
+pub use crate::script::{HANG, Script};
+pub use crate::subject::{Call, Subject};
 
 #[cfg(doctest)]
 include!(concat!(env!("OUT_DIR"), "/manual.rs"));
@@ -22,6 +29,8 @@ pub const fn ms(millis: u64) -> Duration {
 pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
+
+pub const HOUR: Duration = secs(3_600);
 
 /// An error that carries its verdict.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -76,6 +85,34 @@ pub async fn calls(policy: &Policy, count: usize, outcome: Outcome) {
     for _ in 0..count {
         let _ = call(policy, outcome.clone()).await;
     }
+}
+
+pub fn attempt() -> u32 {
+    resilience::attempt().expect("a body runs in an attempt")
+}
+
+/// A future's output, and the time that it took.
+pub async fn timed<F: Future>(future: F) -> (F::Output, Duration) {
+    let start = tokio::time::Instant::now();
+    (future.await, start.elapsed())
+}
+
+pub async fn panics() -> Outcome {
+    panic!("the body panics")
+}
+
+/// Runs its closure when it is dropped.
+pub struct OnDrop<F: FnMut()>(pub F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+#[track_caller]
+pub fn apply(registry: &Registry, toml: &str) {
+    registry.apply(Config::from_toml(toml).unwrap()).unwrap();
 }
 
 /// Lets the other tasks of a current-thread runtime run until they wait, without moving a paused clock.

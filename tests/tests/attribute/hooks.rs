@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use resilience::testing::isolate;
 use resilience::{Backoff, Circuit, Policy, Rejection, RejectionKind, Retry, Verdict, attempt, resilient};
-use tests::{Fault, PERMANENT, TRANSIENT, kind, ms, secs};
-use tokio::time::{Instant, sleep};
+use tests::{Fault, PERMANENT, TRANSIENT, kind, secs};
+use tokio::time::Instant;
 
 use crate::{fail_twice, spawned};
 
@@ -178,16 +178,6 @@ async fn a_bare_policy_name_runs_under_what_the_builder_defines() {
     assert_eq!(kind(pay().await), RejectionKind::UnknownPolicy);
     Policy::builder("hooks.payments").retry(Retry::new()).build().unwrap();
     assert_eq!(pay().await, Ok(()));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_hedge_overtakes_a_slow_attempt() {
-    #[resilient(hedge(after = "10ms"))]
-    async fn load() -> Result<Option<u32>, Fault> {
-        sleep(if attempt() == Some(1) { secs(60) } else { ms(1) }).await;
-        Ok(attempt())
-    }
-    assert_eq!(load().await, Ok(Some(2)));
 }
 
 struct Orders;

@@ -1,12 +1,10 @@
-//! `#[resilient]`, `#[derive(Classify)]` and the `testing` feature, as a user meets them.
+//! What only `#[resilient]` and `#[derive(Classify)]` add: shapes, drop order and copies of arguments.
 
 mod classification;
 mod drop_order;
 mod hooks;
-mod isolation;
 mod replay;
 mod shapes;
-mod size;
 
 use tests::{Fault, TRANSIENT};
 

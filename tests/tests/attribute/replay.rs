@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use resilience::resilient;
-use tests::Fault;
+use tests::{Fault, HANG, Script, TRANSIENT};
 
 use crate::fail_twice;
 
@@ -79,4 +79,17 @@ async fn a_mut_reference_that_one_attempt_advances_is_whole_for_the_next() {
     }
     let mut buffer = [0; 4];
     assert_eq!((fill(&mut buffer).await, buffer), (Ok(3), [3, 0, 0, 0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_hedge_of_a_function_gets_the_arguments_and_the_call_can_be_spawned() {
+    #[resilient(hedge(after = "100ms", max = 2))]
+    async fn fetch(script: &Script, mut path: String) -> Result<String, Fault> {
+        path.push('/');
+        Ok(path + &script.attempt().await?.to_string())
+    }
+    let _isolation = resilience::testing::isolate();
+    let script = Script::new([(HANG, Ok(())), (10, Err(TRANSIENT)), (10, Ok(()))]);
+    let task = tokio::spawn(async move { (fetch(&script, "orders".into()).await, script.starts(), script.running()) });
+    assert_eq!(task.await.unwrap(), (Ok("orders/2".into()), vec![0, 100, 110], 0));
 }

@@ -1,9 +1,10 @@
-//! Drives the engine with random options and events, on paused time. `MODEL_SEED=7` repeats one case.
+//! Drives the engine with random options and events. `MODEL_SEED=7` repeats one of the cases on paused time.
 
 mod lockstep;
 mod plain;
 mod sequence;
 mod storm;
+mod threaded_storm;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

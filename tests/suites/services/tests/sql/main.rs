@@ -1,0 +1,37 @@
+//! The errors of sqlx, from real databases.
+
+mod postgres;
+mod sqlite;
+
+use std::future::ready;
+use std::io;
+
+use resilience::{Classify, Rejection, RejectionKind, Verdict};
+use services_tests::{assert_verdict_survives_wrapping, retrying};
+use sqlx::Error;
+
+#[test]
+fn an_error_keeps_its_verdict_in_any_wrapper() {
+    assert_verdict_survives_wrapping(|| Error::RowNotFound, Verdict::permanent());
+    assert_verdict_survives_wrapping(|| Error::PoolClosed, Verdict::permanent());
+    assert_verdict_survives_wrapping(|| Error::Decode(io::Error::other("short").into()), Verdict::permanent());
+    assert_verdict_survives_wrapping(|| Error::Protocol("junk".into()), Verdict::fatal());
+}
+
+#[test]
+fn no_outage_claims_that_nothing_was_sent_since_an_earlier_statement_may_have_been() {
+    assert_verdict_survives_wrapping(|| Error::PoolTimedOut, Verdict::transient());
+    for kind in [io::ErrorKind::ConnectionRefused, io::ErrorKind::NotFound, io::ErrorKind::UnexpectedEof] {
+        assert_verdict_survives_wrapping(|| Error::Io(kind.into()), Verdict::transient());
+    }
+}
+
+#[tokio::test]
+async fn an_error_can_hold_a_rejection_which_keeps_its_verdict() {
+    let subject = retrying();
+    subject.circuit().force_open();
+    let error = subject.policy().run(|| ready(Ok::<(), Error>(()))).await.unwrap_err();
+    let rejection = Rejection::find(&error).unwrap();
+    assert_eq!(rejection.kind(), RejectionKind::CircuitOpen);
+    assert_verdict_survives_wrapping(|| Error::from(rejection.clone()), rejection.classify());
+}

@@ -1,0 +1,86 @@
+//! `classify` and `on_reject`.
+
+use std::future::{pending, ready};
+
+use resilience::testing::isolate;
+use resilience::{Policy, Rejection, Verdict, resilient};
+use tests::{Fault, Outcome, TRANSIENT, attempt, secs};
+
+fn by_status(result: &Result<u16, Fault>) -> Verdict {
+    match result {
+        Ok(503) => Verdict::transient(),
+        Ok(_) | Err(Fault::Judged(_)) => Verdict::success(),
+        Err(Fault::Rejected(_)) => panic!("`classify` is for the body's results"),
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn classify_replaces_the_default_for_ok_and_err_and_an_ok_never_falls_back() {
+    #[resilient(policy = "hooks.status", circuit(min_calls = 100), retry, classify = by_status, fallback = |_| ready(Ok(0)))]
+    async fn status(result: Result<u16, Fault>) -> Result<u16, Fault> {
+        result
+    }
+    let isolation = isolate();
+    let policy = isolation.registry().policy("hooks.status").unwrap();
+    for result in [Ok(503), Ok(200), Err(TRANSIENT)] {
+        assert_eq!(status(result.clone()).await, result);
+        assert_eq!(policy.run(|| ready(result.clone())).classify(by_status).fallback(|_| ready(Ok(0))).await, result);
+    }
+    let snapshot = isolation.registry().snapshot();
+    let circuit = snapshot.circuit("hooks.status").unwrap();
+    assert_eq!((circuit.calls, circuit.failures), (12, 8));
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_reject_makes_the_error_and_does_not_change_what_a_timeout_means() {
+    fn describe(rejection: Rejection) -> String {
+        format!("{:?} by {}", rejection.kind(), rejection.name())
+    }
+    fn permanent(_: &Result<u32, String>) -> Verdict {
+        Verdict::permanent()
+    }
+    async fn answer_at(wanted: u32) -> Result<u32, String> {
+        if attempt() == wanted { Ok(wanted) } else { pending().await }
+    }
+    #[resilient(policy = "hooks.text", retry(max = 1), timeout = "1s", classify = permanent, on_reject = describe)]
+    async fn annotated(wanted: u32) -> Result<u32, String> {
+        answer_at(wanted).await
+    }
+    let isolation = isolate();
+    let policy = isolation.registry().policy("hooks.text").unwrap();
+    for (wanted, expected) in [(2, Ok(2)), (3, Err("TimedOut by hooks.text".to_owned()))] {
+        assert_eq!(annotated(wanted).await, expected);
+        assert_eq!(policy.run(|| answer_at(wanted)).classify(permanent).on_reject(describe).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_classify_frees_the_slot_and_is_not_the_dependencys_fault() {
+    fn broken(_: &Outcome) -> Verdict {
+        panic!("classify panics")
+    }
+    #[resilient(policy = "hooks.broken", circuit, bulkhead, classify = broken)]
+    async fn annotated() -> Outcome {
+        Ok(())
+    }
+    let isolation = isolate();
+    let policy = isolation.registry().policy("hooks.broken").unwrap();
+    assert!(tokio::spawn(annotated()).await.unwrap_err().is_panic());
+    assert!(tokio::spawn(policy.run(|| ready(Ok(()))).classify(broken)).await.unwrap_err().is_panic());
+    let snapshot = isolation.registry().snapshot();
+    assert_eq!(snapshot.bulkhead("hooks.broken").unwrap().in_flight, 0);
+    assert_eq!(snapshot.circuit("hooks.broken").unwrap().failures, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejection_enters_the_common_error_types_and_can_be_found_in_them() {
+    let policy = Policy::builder("slow").timeout(secs(1)).build_in(resilience::Registry::new()).unwrap();
+    let io = policy.run(pending::<std::io::Result<()>>).await.unwrap_err();
+    let any = policy.run(pending::<anyhow::Result<()>>).await.unwrap_err();
+    let boxed = policy.run(pending::<Result<(), Box<dyn std::error::Error>>>).await.unwrap_err();
+    let transparent = policy.run(pending::<Outcome>).await.unwrap_err();
+    assert_eq!(io.kind(), std::io::ErrorKind::TimedOut);
+    for error in [&io as &dyn std::error::Error, any.as_ref(), boxed.as_ref(), &transparent] {
+        assert_eq!(Rejection::find(error).unwrap().to_string(), "an attempt of `slow` timed out");
+    }
+}

@@ -1,0 +1,22 @@
+//! What each option does, through the attribute and the builder. The modules follow the headings of `docs/options.md`;
+//! HTTP has a suite of its own.
+
+mod adaptive;
+mod borrowing;
+mod bulkhead;
+mod chaos;
+mod circuit;
+mod classify;
+mod events;
+mod fallback;
+mod hedge;
+mod keys;
+mod manual;
+mod nesting;
+mod options;
+mod rate_limit;
+mod retry;
+mod runtimes;
+mod stream;
+mod threads;
+mod time_limits;

@@ -1,0 +1,5 @@
+//! Bounds on allocations and sizes.
+
+mod allocation;
+mod keys;
+mod size;
