@@ -14,7 +14,7 @@ use crate::runtime::registry_context::RegistryContext;
 /// The hold that a fleet's task has on a registry, which does not keep it alive.
 pub(crate) struct FleetLink(Weak<Shared>, Arc<RegistryContext>);
 
-type Families<S> = Vec<Arc<Keyed<S>>>;
+type States<S> = Vec<Arc<Keyed<S>>>;
 
 impl Registry {
     pub(crate) fn enlist(&self, instances: u32) -> Result<FleetLink, Error> {
@@ -29,7 +29,7 @@ impl Registry {
 
 impl FleetLink {
     /// `None` once the registry is gone.
-    pub fn shared_states(&self) -> Option<(Families<CircuitBreaker>, Families<RateLimiter>)> {
+    pub fn shared_states(&self) -> Option<(States<CircuitBreaker>, States<RateLimiter>)> {
         let registry = Registry(self.0.upgrade()?);
         let live = &registry.books().live;
         let names = |kind| live.shared.iter().filter(move |state| state.kind == kind).map(|state| &state.name);

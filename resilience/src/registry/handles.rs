@@ -73,7 +73,7 @@ impl CircuitHandle {
 
     /// The state of a key's circuit, if the key has one.
     pub fn key_state(&self, key: &str) -> Option<CircuitState> {
-        self.0.find(key).map(|member| member.state())
+        self.0.find(key).map(|circuit| circuit.state())
     }
 
     /// The keys whose circuits have opened by themselves and not closed again, in order. A key of more than 64 bytes

@@ -39,7 +39,7 @@ pub(super) type ProbeId = NonZeroU32;
 /// The greatest that a ticket has room for.
 const LAST_PROBE: u32 = (1 << 24) - 1;
 
-/// An operator's hold on a circuit, which outranks `mode`.
+/// An operator's order to a circuit, which outranks `mode`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Force {
     /// [`CircuitState::ForcedOpen`] or [`CircuitState::ForcedClosed`].
@@ -147,8 +147,8 @@ impl Machine {
     pub fn pause(&self) -> Option<Range<Time>> {
         match self.phase {
             Phase::Open { luck } => {
-                let hold = self.peers.as_ref().and_then(|peers| peers.hold);
-                Some(self.since..hold.map_or_else(|| self.since + self.break_length(luck), |hold| hold.ends))
+                let fleet_break = self.peers.as_ref().and_then(|peers| peers.fleet_break);
+                Some(self.since..fleet_break.map_or_else(|| self.since + self.break_length(luck), |fleet| fleet.ends))
             }
             Phase::ForcedOpen => Some(Time::MIN..self.force_ends()),
             _ => None,
@@ -169,7 +169,7 @@ impl Machine {
         }
     }
 
-    /// Adds the successes of the last [`fast window`](Self::fast window), then brings everything up to `now`.
+    /// Adds the successes of the last [fast window](Self::fast_window), then brings everything up to `now`.
     pub fn catch_up(&mut self, successes: u64, now: Time) {
         self.add_successes(successes);
         if self.force_has_ended(now) {
@@ -392,7 +392,7 @@ impl Machine {
 
     pub fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
         if let Some(peers) = &mut self.peers {
-            peers.hold.take_if(|_| !matches!(phase, Phase::HalfOpen { .. }));
+            peers.fleet_break.take_if(|_| !matches!(phase, Phase::HalfOpen { .. }));
         }
         (self.phase, self.cause, self.since) = (phase, cause, now);
         self.epoch = self.epoch.wrapping_add(1);

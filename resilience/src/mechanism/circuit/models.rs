@@ -33,7 +33,7 @@ impl Model {
     }
 
     /// With two successes from this stripe, which then counts more of them without the lock.
-    fn leased(stripe: Stripe) -> Self {
+    fn in_fast_window(stripe: Stripe) -> Self {
         let model = Self::new();
         (0..2).for_each(|_| model.call(Health::Success, stripe));
         model
@@ -140,7 +140,7 @@ fn a_caller_that_races_with_the_trip_is_admitted_or_told_the_whole_break() {
 fn a_leased_success_that_races_with_a_failure_is_counted_once() {
     for stripe in [THERE, SHARED] {
         loom::model(move || {
-            let model = Model::leased(stripe);
+            let model = Model::in_fast_window(stripe);
             model.race(move |model| model.call(Health::Success, stripe), |model| model.call(Health::Failure, HERE));
             assert_eq!(model.summary(), (CircuitState::Closed, 4, 1));
         });
@@ -150,7 +150,7 @@ fn a_leased_success_that_races_with_a_failure_is_counted_once() {
 #[test]
 fn two_successes_on_a_shared_stripe_are_both_counted() {
     loom::model(|| {
-        let (model, succeed) = (Model::leased(SHARED), |model: &Model| model.call(Health::Success, SHARED));
+        let (model, succeed) = (Model::in_fast_window(SHARED), |model: &Model| model.call(Health::Success, SHARED));
         model.race(succeed, succeed);
         assert_eq!(model.summary(), (CircuitState::Closed, 4, 0));
     });
@@ -159,7 +159,7 @@ fn two_successes_on_a_shared_stripe_are_both_counted() {
 #[test]
 fn a_success_that_races_with_the_windows_rotation_is_counted_once_and_expires() {
     loom::model(|| {
-        let model = Model::leased(THERE);
+        let model = Model::in_fast_window(THERE);
         model.race(|model| model.call(Health::Success, THERE), |model| model.after(DAY).call(Health::Success, HERE));
         assert_eq!(model.after(DAY).summary().1, 4);
         // The racer is in either bucket, and the call that turned the window in the second.
@@ -171,7 +171,7 @@ fn a_success_that_races_with_the_windows_rotation_is_counted_once_and_expires() 
 #[test]
 fn a_failure_that_races_with_the_windows_rotation_is_counted_once_and_expires() {
     loom::model(|| {
-        let model = Model::leased(THERE);
+        let model = Model::in_fast_window(THERE);
         model.race(|model| model.call(Health::Failure, THERE), |model| model.after(DAY).call(Health::Success, HERE));
         assert_eq!(model.after(DAY).summary(), (CircuitState::Closed, 4, 1));
         assert_eq!(model.after(11 * DAY).summary(), (CircuitState::Closed, 0, 0));
@@ -181,7 +181,8 @@ fn a_failure_that_races_with_the_windows_rotation_is_counted_once_and_expires() 
 #[test]
 fn a_reload_to_a_stricter_threshold_opens_it_by_the_success_after_one_that_races_with_it() {
     loom::model(|| {
-        let (model, stricter) = (Model::leased(THERE), Arc::new(CircuitSettings { failure_ratio: 0.1, ..settings() }));
+        let (model, stricter) =
+            (Model::in_fast_window(THERE), Arc::new(CircuitSettings { failure_ratio: 0.1, ..settings() }));
         model.call(Health::Failure, HERE);
         let reload = |model: &Model| model.breaker.configure(&stricter, &mut Deferred::default());
         model.race(|model| model.call(Health::Success, THERE), reload);
@@ -193,7 +194,7 @@ fn a_reload_to_a_stricter_threshold_opens_it_by_the_success_after_one_that_races
 #[test]
 fn a_success_that_races_with_a_reset_stays_out_of_the_new_window() {
     loom::model(|| {
-        let model = Model::leased(SHARED);
+        let model = Model::in_fast_window(SHARED);
         let old = model.admit().unwrap();
         let reset_and_call = |model: &Model| {
             model.breaker.steer(None, model.now, &mut Deferred::default());
@@ -208,7 +209,8 @@ fn a_success_that_races_with_a_reset_stays_out_of_the_new_window() {
 fn a_reload_that_reshapes_the_window_loses_no_outcome_that_races_with_it() {
     for (health, failures) in [(Health::Success, 0), (Health::Failure, 1)] {
         loom::model(move || {
-            let (model, longer) = (Model::leased(THERE), Arc::new(CircuitSettings { window: 20 * DAY, ..settings() }));
+            let (model, longer) =
+                (Model::in_fast_window(THERE), Arc::new(CircuitSettings { window: 20 * DAY, ..settings() }));
             let reload = |model: &Model| model.breaker.configure(&longer, &mut Deferred::default());
             model.race(move |model| model.call(health, THERE), reload);
             assert_eq!(model.summary(), (CircuitState::Closed, 3, failures));
@@ -220,7 +222,7 @@ fn a_reload_that_reshapes_the_window_loses_no_outcome_that_races_with_it() {
 fn a_successful_call_goes_through_while_another_thread_holds_the_lock() {
     for stripe in [THERE, SHARED] {
         loom::model(move || {
-            let model = Model::leased(stripe);
+            let model = Model::in_fast_window(stripe);
             let locked = model.breaker.locked.lock();
             // Loom fails the model if this would wait for ever.
             model.race(move |model| model.call(Health::Success, stripe), |_| ());

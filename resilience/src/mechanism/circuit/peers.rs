@@ -1,6 +1,6 @@
 //! What a circuit tells the fleet that shares it, and how it follows the fleet's decisions.
 //!
-//! A shared circuit still opens and recovers by its own rules. The fleet adds a *hold*: a break whose end is the
+//! A shared circuit still opens and recovers by its own rules. The fleet adds a break whose end is the
 //! fleet's, after which only the instance with a permit may probe. Out of touch, it probes without one.
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::runtime::sync::Deferred;
 #[derive(Default)]
 pub(super) struct Peers {
     /// Lasts until the circuit changes its state, other than to half-open.
-    pub hold: Option<FleetBreak>,
+    pub fleet_break: Option<FleetBreak>,
     /// Never reset, so that a report shows whether any have come since the last.
     pub successes: u64,
     /// Without news by then, the instance is on its own.
@@ -74,8 +74,8 @@ impl Peers {
 
     /// Whether a probe may start, now that the break is over. Out of touch, each instance waits for its `jitter`.
     pub fn may_probe(&mut self, now: Time, jitter: std::time::Duration) -> bool {
-        let Some(hold) = self.hold else { return true };
-        let may = if self.is_in_sync(now) { now < hold.permit } else { now >= hold.ends + jitter };
+        let Some(fleet_break) = self.fleet_break else { return true };
+        let may = if self.is_in_sync(now) { now < fleet_break.permit } else { now >= fleet_break.ends + jitter };
         self.wants_probe |= !may;
         may
     }
@@ -94,12 +94,12 @@ impl CircuitBreaker {
                 window: if forced { Totals::default() } else { window },
                 successes: peers.successes,
                 streak: if forced { 0 } else { machine.streak.0 },
-                own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.hold.is_none(),
+                own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.fleet_break.is_none(),
                 wants_probe: std::mem::take(&mut peers.wants_probe),
                 probing: state == CircuitState::HalfOpen,
                 probes_passed: match machine.cause {
                     Cause::ProbesSucceeded => Some(true),
-                    Cause::ProbeFailed if peers.hold.is_none() => Some(false),
+                    Cause::ProbeFailed if peers.fleet_break.is_none() => Some(false),
                     _ => None,
                 },
                 epoch: machine.epoch,
@@ -146,12 +146,12 @@ impl Machine {
     fn follow(&mut self, news: News, now: Time) {
         match (news, self.state()) {
             (_, CircuitState::ForcedOpen | CircuitState::ForcedClosed) => {}
-            (News::Open(hold), state) => {
-                if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < hold.ends) {
+            (News::Open(fleet_break), state) => {
+                if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < fleet_break.ends) {
                     self.enter(Phase::Open { luck: fastrand::f64() }, Cause::Fleet, now);
                 }
-                self.failed_probes = hold.failed_probes;
-                self.peers.iter_mut().for_each(|peers| peers.hold = Some(hold));
+                self.failed_probes = fleet_break.failed_probes;
+                self.peers.iter_mut().for_each(|peers| peers.fleet_break = Some(fleet_break));
             }
             (News::Recovered, CircuitState::Open | CircuitState::HalfOpen) => self.recover(now),
             (News::Recovered | News::Closed, _) => {}
