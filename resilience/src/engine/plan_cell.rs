@@ -6,14 +6,12 @@
 //!
 //! What lingers of retired plans is bounded: one lane for each thread and policy, and each thread's few spares.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use thread_local::ThreadLocal;
-
 use super::plan::{Plan, PolicyState};
-use crate::runtime::sync::{AtomicU64, Mutex, Ordering};
+use crate::runtime::sync::{AtomicU64, Mutex, Ordering, Stripe, Striped};
 
 /// Aligned so that its reference count has cache lines to itself.
 #[repr(align(128))]
@@ -64,7 +62,8 @@ pub(crate) struct PlanCell {
     /// Unique among all plans, and changed under the lock. Relaxed: the plan itself is only read under the lock.
     version: AtomicU64,
     plan: Mutex<Plan>,
-    plans: ThreadLocal<RefCell<Arc<LocalPlan>>>,
+    /// By stripe, which unlike a thread-local is there even while the thread ends.
+    plans: Striped<Mutex<Option<Arc<LocalPlan>>>>,
 }
 
 fn next_version() -> u64 {
@@ -74,7 +73,7 @@ fn next_version() -> u64 {
 
 impl PlanCell {
     pub fn new(plan: Plan) -> Self {
-        Self { version: AtomicU64::new(next_version()), plan: Mutex::new(plan), plans: ThreadLocal::new() }
+        Self { version: AtomicU64::new(next_version()), plan: Mutex::new(plan), plans: Striped::wide() }
     }
 
     pub fn plan(&self) -> Plan {
@@ -109,13 +108,14 @@ impl PlanCell {
 
     #[inline(never)]
     fn own_lane(&self, version: u64, _evicted: Option<Arc<LocalPlan>>) -> Arc<LocalPlan> {
-        if let Some(lane) = self.plans.get().map(RefCell::borrow).filter(|lane| lane.version == version) {
+        let own = self.plans.get(Stripe::current());
+        if let Some(lane) = own.lock().as_ref().filter(|lane| lane.version == version) {
             return lane.clone();
         }
         let plan = self.plan.lock();
         let lane = Arc::new(LocalPlan { plan: plan.clone(), version: self.version.load(Ordering::Relaxed) });
         drop(plan);
-        self.plans.get_or(|| RefCell::new(lane.clone())).replace(lane.clone());
+        let _retired = own.lock().replace(lane.clone());
         lane
     }
 }

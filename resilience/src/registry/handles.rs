@@ -138,7 +138,7 @@ impl CircuitHandle {
 
     fn steer(&self, steer: impl Fn(&CircuitBreaker, Time, &mut Deferred)) {
         let (mut later, now) = (Deferred::default(), clock::now());
-        self.0.for_each(|_, circuit| steer(circuit, now, &mut later));
+        self.0.change_each(|circuit| steer(circuit, now, &mut later));
     }
 }
 

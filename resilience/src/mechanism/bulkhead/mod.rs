@@ -148,6 +148,11 @@ impl State for ConcurrencyLimiter {
         )
     }
 
+    /// Past calls hold no slots.
+    fn copy_for_key(&self, pinned: bool) -> Self {
+        self.for_key(pinned)
+    }
+
     fn configure(&self, settings: &Arc<BulkheadSettings>, later: &mut Deferred) {
         let mut wakers = Wakers::default();
         let mut locked = self.locked.lock();
@@ -158,5 +163,10 @@ impl State for ConcurrencyLimiter {
 
     fn is_idle(&self, _: Time) -> bool {
         true
+    }
+
+    fn is_as_new(&self, _: Time) -> bool {
+        let table = &self.locked.lock().table;
+        table.limit() == table.settings.concurrency
     }
 }

@@ -16,6 +16,7 @@ use crate::runtime::random::Random;
 /// The share of calls that a ramp admits at its very start, so that it is not in effect still open.
 const RAMP_FLOOR: f64 = 0.05;
 
+#[derive(Clone)]
 pub(super) enum Phase {
     /// While ramping up, each call adds the current share to `ramp_credit`, and needs a credit of 1.
     Closed {
@@ -105,6 +106,17 @@ impl Machine {
         };
         machine.follow_force(now);
         machine
+    }
+
+    /// The same circuit, without the probes that are running: they report to this one.
+    pub fn copy(&self) -> Self {
+        let phase = match self.phase {
+            Phase::HalfOpen { .. } => Phase::HalfOpen { running: Vec::new(), passed: 0 },
+            _ => self.phase.clone(),
+        };
+        let (settings, forced) = (self.settings.clone(), self.forced.clone());
+        let peers = settings.shared.then(Box::default);
+        Self { settings, forced, peers, phase, window: self.window.clone(), ..*self }
     }
 
     pub fn state(&self) -> CircuitState {
@@ -382,6 +394,12 @@ impl Machine {
             _ => return true,
         };
         now >= break_end + self.settings.window.max(self.settings.ramp_up.unwrap_or_default())
+    }
+
+    /// Whether it has no break and no outcome on record.
+    pub fn is_as_new(&self, now: Time) -> bool {
+        let in_outage = matches!(self.phase, Phase::Open { .. } | Phase::HalfOpen { .. });
+        !in_outage && self.is_idle(now) && self.streak.0 == 0 && self.totals_at(now).calls == 0
     }
 
     fn start_afresh(&mut self, phase: Phase, cause: Cause, now: Time) {

@@ -260,6 +260,12 @@ impl State for CircuitBreaker {
         Self { keyed: true, ..Self::create(&self.name, machine, !pinned, &self.context) }
     }
 
+    fn copy_for_key(&self, pinned: bool) -> Self {
+        let Locked { machine, enrolled, .. } = &mut *self.locked.lock();
+        machine.add_successes(self.successes.collect(*enrolled));
+        Self { keyed: true, ..Self::create(&self.name, machine.copy(), !pinned, &self.context) }
+    }
+
     fn configure(&self, settings: &Arc<CircuitSettings>, later: &mut Deferred) {
         let now = clock::now();
         self.decide(now, None, later, |machine| machine.configure(settings.clone(), now));
@@ -267,5 +273,9 @@ impl State for CircuitBreaker {
 
     fn is_idle(&self, now: Time) -> bool {
         self.locked.lock().machine.is_idle(now)
+    }
+
+    fn is_as_new(&self, now: Time) -> bool {
+        self.locked.lock().machine.is_as_new(now)
     }
 }

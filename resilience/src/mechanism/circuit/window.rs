@@ -22,6 +22,7 @@ impl Totals {
 
 const BUCKETS: usize = 10;
 
+#[derive(Clone)]
 pub(super) enum Window {
     /// Newest first. The first bucket covers `width` nanoseconds from `start`.
     Timed { buckets: [Totals; BUCKETS], start: Time, width: u64 },

@@ -303,6 +303,13 @@ impl State for RateLimiter {
         Self::create(self.lock().settings.clone())
     }
 
+    fn copy_for_key(&self, _: bool) -> Self {
+        let original = self.lock();
+        let copy = Self::create(original.settings.clone());
+        copy.lock().bucket = original.preview();
+        copy
+    }
+
     fn configure(&self, settings: &Arc<RateLimitSettings>, later: &mut Deferred) {
         let mut wakers = Wakers::default();
         self.change(&mut wakers, |locked, now| {
@@ -319,5 +326,9 @@ impl State for RateLimiter {
 
     fn is_idle(&self, _: Time) -> bool {
         self.lock().preview().is_none_or(|bucket| bucket.is_rested())
+    }
+
+    fn is_as_new(&self, now: Time) -> bool {
+        self.is_idle(now)
     }
 }

@@ -3,9 +3,10 @@
 
 mod published;
 mod queue;
+mod read_mostly;
 mod striped;
 
-use std::sync::PoisonError;
+use std::sync::{PoisonError, TryLockError};
 use std::task::Waker;
 
 #[cfg(test)]
@@ -17,6 +18,7 @@ pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
 pub(crate) use published::{Published, publish};
 pub(crate) use queue::{Queue, WaiterId};
+pub(crate) use read_mostly::ReadMostly;
 pub(crate) use striped::{Stripe, StripeSet, Striped};
 
 /// A mutex under which no user code runs, so that poison means nothing.
@@ -31,6 +33,14 @@ impl<T> Mutex<T> {
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 }
 

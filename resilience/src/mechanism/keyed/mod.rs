@@ -1,0 +1,207 @@
+//! Everything under one name: the unkeyed state, and a bounded table of states like it, one for each key.
+//!
+//! The first key to hash to each of a few places is *pinned*: it is never evicted. A call can therefore borrow its state
+//! as it does the unkeyed one, and it is striped like that. This keeps shared writes out of a client of a few hosts.
+
+mod index;
+#[cfg(test)]
+mod models;
+mod overflow;
+mod table;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use once_cell::sync::OnceCell;
+use overflow::Guest;
+use table::{KeyEntry, Place, Table};
+
+use crate::base::key::HashedKey;
+use crate::options::Options;
+use crate::runtime::clock::Time;
+use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::{Deferred, Mutex};
+
+/// A circuit, a bulkhead or a rate limit.
+pub(crate) trait State: Sized + 'static {
+    type Settings: PartialEq;
+
+    /// Reads the settings, and whether keys split the state, if the options say.
+    fn settings(options: &Options) -> (Self::Settings, Option<bool>);
+
+    /// Whether a fleet shares the state, so that no key may split it.
+    fn is_shared(_: &Self::Settings) -> bool {
+        false
+    }
+
+    fn new(name: &Arc<str>, settings: Arc<Self::Settings>, context: &Arc<RegistryContext>) -> Self;
+
+    /// A fresh state with the same settings, for one key. A `pinned` key's is worth striping.
+    fn for_key(&self, pinned: bool) -> Self;
+
+    /// As [`for_key`](Self::for_key), but with what past calls have left here. Calls in flight stay behind.
+    fn copy_for_key(&self, pinned: bool) -> Self;
+
+    /// Changes parameters, never state.
+    fn configure(&self, settings: &Arc<Self::Settings>, later: &mut Deferred);
+
+    /// Whether a key's state, which no call is using, may be forgotten to make room.
+    fn is_idle(&self, now: Time) -> bool;
+
+    /// Whether a fresh state would do just as well as this one, which no call is using.
+    fn is_as_new(&self, now: Time) -> bool;
+}
+
+/// Which of the states a call uses.
+pub(crate) enum Choice<S> {
+    Unkeyed,
+    /// Its place, which is filled. It is as wide as a pointer, so that a choice is returned in two registers.
+    Pinned(usize),
+    Entry(Arc<KeyEntry<S>>),
+    Overflow(Arc<Guest<S>>),
+}
+
+impl<S> Clone for Choice<S> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Unkeyed => Self::Unkeyed,
+            Self::Pinned(index) => Self::Pinned(*index),
+            Self::Entry(entry) => Self::Entry(entry.clone()),
+            Self::Overflow(guest) => Self::Overflow(guest.clone()),
+        }
+    }
+}
+
+pub(crate) struct Keyed<S: State> {
+    pub name: Arc<str>,
+    /// The state of calls without a key, and of all calls if keys don't split it.
+    pub unkeyed: S,
+    /// Whether keys split it, for a policy that does not name it and for one that does.
+    split: [AtomicBool; 2],
+    shared: AtomicBool,
+    /// Whether a key would have split it while it was shared.
+    refused_a_key: AtomicBool,
+    /// They are in the table too.
+    pinned: [Place<S>; PINNED],
+    table: OnceCell<Box<Table<S>>>,
+    /// The latest. Held while a state is given them, so that older ones never follow. No call takes it.
+    settings: Mutex<Arc<S::Settings>>,
+    /// Held throughout [`change_each`](Self::change_each). No call takes it.
+    changing: Mutex<()>,
+}
+
+const PINNED: usize = 16;
+/// A smaller table cannot spare any keys from eviction.
+const LEAST_KEYS_FOR_PINNED: u32 = 1_000;
+
+impl<S: State> Keyed<S> {
+    pub fn new(name: &str, options: &Options, context: &Arc<RegistryContext>) -> Self {
+        let name = name.into();
+        let (settings, per_key) = S::settings(options);
+        let settings = Arc::new(settings);
+        Self {
+            unkeyed: S::new(&name, settings.clone(), context),
+            name,
+            split: split(per_key).map(AtomicBool::new),
+            shared: AtomicBool::new(S::is_shared(&settings)),
+            refused_a_key: AtomicBool::new(false),
+            pinned: Default::default(),
+            table: OnceCell::new(),
+            settings: Mutex::new(settings),
+            changing: Mutex::default(),
+        }
+    }
+
+    /// The keys follow `later`, so that the caller's lock is not held for all of them.
+    pub fn configure(self: &Arc<Self>, options: &Options, later: &mut Deferred) {
+        let (settings, per_key) = S::settings(options);
+        let mut latest = self.settings.lock();
+        if **latest == settings {
+            return;
+        }
+        *latest = Arc::new(settings);
+        self.split.iter().zip(split(per_key)).for_each(|(flag, split)| flag.store(split, Ordering::SeqCst));
+        self.shared.store(S::is_shared(&latest), Ordering::SeqCst);
+        self.refused_a_key.store(false, Ordering::SeqCst);
+        self.unkeyed.configure(&latest, later);
+        let keyed = self.clone();
+        later.push(move || keyed.configure_keys());
+    }
+
+    fn configure_keys(&self) {
+        let Some(table) = self.table.get() else { return };
+        table.for_each(|_, state| {
+            // One for each key, so that a waiter whom the new settings admit does not wait for the other keys.
+            let mut later = Deferred::default();
+            state.configure(&self.settings.lock(), &mut later);
+        });
+    }
+
+    /// Visits the unkeyed state, the overflow, which has no key either, and each key's state. It holds up no call.
+    pub fn for_each(&self, mut visit: impl FnMut(Option<&str>, &S)) {
+        visit(None, &self.unkeyed);
+        if let Some(table) = self.table.get() {
+            table.for_each(visit);
+        }
+    }
+
+    /// Changes every state. Of two such changes, all states get the same one last.
+    pub fn change_each(&self, mut change: impl FnMut(&S)) {
+        let _changing = self.changing.lock();
+        self.for_each(|_, state| change(state));
+    }
+
+    /// The state of a key that has one.
+    pub fn find(&self, key: &str) -> Option<Arc<KeyEntry<S>>> {
+        self.table.get()?.find(HashedKey::new(key, &mut None))
+    }
+
+    /// The state for a call with this key.
+    #[inline(never)]
+    pub fn choose(&self, key: HashedKey<'_>, named: bool, max_keys: u32) -> Choice<S> {
+        if !self.split[usize::from(named)].load(Ordering::SeqCst) {
+            return Choice::Unkeyed;
+        }
+        if self.shared.load(Ordering::SeqCst) {
+            self.refuse_key();
+            return Choice::Unkeyed;
+        }
+        let table = self.table.get_or_init(|| Box::new(Table::new()));
+        table.sweep_if_due();
+        let place = key.hash as usize % PINNED;
+        match self.pinned[place].get() {
+            Some((hash, pinned)) if *hash == key.hash && *pinned.key == *key.text => Choice::Pinned(place),
+            _ => table.find(key).map(Choice::Entry).unwrap_or_else(|| {
+                let place = (max_keys >= LEAST_KEYS_FOR_PINNED).then(|| &self.pinned[place]);
+                table.add(key, max_keys as usize, &self.unkeyed, place)
+            }),
+        }
+    }
+
+    #[inline(always)]
+    pub fn state<'a>(&'a self, choice: &'a Choice<S>) -> &'a S {
+        match choice {
+            Choice::Unkeyed => &self.unkeyed,
+            Choice::Pinned(index) => self.pinned[index % PINNED].get().map_or(&self.unkeyed, |(_, entry)| entry),
+            Choice::Entry(entry) => entry,
+            Choice::Overflow(guest) => guest,
+        }
+    }
+
+    /// A key that is given at run time cannot fail a build. Its call uses the unkeyed state, which keeps to the fleet's
+    /// quota.
+    #[cold]
+    fn refuse_key(&self) {
+        if !self.has_refused_a_key() && !self.refused_a_key.swap(true, Ordering::SeqCst) {
+            tracing::error!(name = ?self.name, "a `key` cannot split a `shared` state; set `per_key = false`");
+        }
+    }
+
+    pub fn has_refused_a_key(&self) -> bool {
+        self.refused_a_key.load(Ordering::SeqCst)
+    }
+}
+
+fn split(per_key: Option<bool>) -> [bool; 2] {
+    [per_key.unwrap_or(true), per_key.unwrap_or(false)]
+}

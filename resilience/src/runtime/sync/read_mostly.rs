@@ -1,0 +1,48 @@
+//! A lock whose readers write no memory that other threads use.
+//!
+//! Each stripe has a reference to the value, under a lock of its own. A writer takes those references back, which leaves
+//! it the only one, and each reader fetches its own again when it next comes.
+
+use std::sync::Arc;
+
+use super::{Mutex, Stripe, StripeSet, Striped};
+
+pub(crate) struct ReadMostly<T> {
+    loans: Striped<Mutex<Option<Arc<T>>>>,
+    /// Locked before any loan.
+    owner: Mutex<Owner<T>>,
+}
+
+struct Owner<T> {
+    value: Arc<T>,
+    lent_to: StripeSet,
+}
+
+impl<T> ReadMostly<T> {
+    pub fn new(value: T) -> Self {
+        Self { loans: Striped::wide(), owner: Mutex::new(Owner { value: Arc::new(value), lent_to: 0 }) }
+    }
+
+    #[inline]
+    pub fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
+        let stripe = Stripe::current();
+        if let Some(value) = &*self.loans.get(stripe).lock() {
+            return read(value);
+        }
+        self.lend_and_read(stripe, read)
+    }
+
+    #[cold]
+    fn lend_and_read<R>(&self, stripe: Stripe, read: impl FnOnce(&T) -> R) -> R {
+        let mut owner = self.owner.lock();
+        owner.lent_to |= self.loans.bit(stripe);
+        *self.loans.get(stripe).lock() = Some(owner.value.clone());
+        read(&owner.value)
+    }
+
+    pub fn write<R>(&self, write: impl FnOnce(&mut T) -> R) -> R {
+        let mut owner = self.owner.lock();
+        self.loans.among(std::mem::take(&mut owner.lent_to)).for_each(|loan| *loan.lock() = None);
+        write(Arc::get_mut(&mut owner.value).expect("every loan was taken back"))
+    }
+}
