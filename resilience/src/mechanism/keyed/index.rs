@@ -1,14 +1,32 @@
 //! A map by hash that grows and shrinks one shard at a time (linear hashing), so that no step moves more than a shard.
 
 use std::collections::HashMap;
-
-use foldhash::fast::FixedState;
+use std::hash::{BuildHasherDefault, Hasher};
 
 /// The mean size of a shard is kept between half of this and this.
 const SHARD_SIZE: usize = 512;
 
-/// The hashes are secret already.
-type Shard<V> = HashMap<u64, V, FixedState>;
+type Shard<V> = HashMap<u64, V, BuildHasherDefault<Prehashed>>;
+
+/// Passes a hash on. Its halves are swapped, since a shard's hashes all end in the same bits.
+#[derive(Default)]
+struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    fn write(&mut self, _: &[u8]) {
+        unreachable!("a shard's keys are `u64`s");
+    }
+
+    #[inline]
+    fn write_u64(&mut self, hash: u64) {
+        self.0 = hash.rotate_left(32);
+    }
+
+    #[inline]
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
 
 pub(super) struct Index<V> {
     /// Never empty.

@@ -75,19 +75,23 @@ impl<S: State> Table<S> {
 
     #[inline]
     pub fn find(&self, key: HashedKey<'_>) -> Option<Arc<KeyEntry<S>>> {
-        let entry = self.index.read(|index| index.get(key.hash).filter(|entry| *entry.key == *key.text).cloned())?;
+        let entry = self.with_hash(key.hash).filter(|entry| *entry.key == *key.text)?;
         if !entry.recently_used.load(Ordering::Relaxed) {
             entry.recently_used.store(true, Ordering::Relaxed);
         }
         Some(entry)
     }
 
+    #[inline]
+    fn with_hash(&self, hash: u64) -> Option<Arc<KeyEntry<S>>> {
+        self.index.read(|index| index.get(hash).cloned())
+    }
+
     /// Gives the key a state like `unkeyed` if there is room, and pins it if `place` is vacant.
     #[cold]
     pub fn add(&self, key: HashedKey<'_>, max_keys: usize, unkeyed: &S, place: Option<&Place<S>>) -> Choice<S> {
         let ring = &mut *self.ring.lock();
-        let same_hash = self.index.read(|index| index.get(key.hash).cloned());
-        let overflows = match same_hash {
+        let overflows = match self.with_hash(key.hash) {
             Some(entry) if *entry.key == *key.text => return Choice::Entry(entry),
             Some(_) => true,
             None if ring.overflow.as_ref().is_some_and(|overflow| overflow.is_used_by(key.hash)) => true,
