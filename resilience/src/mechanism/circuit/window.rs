@@ -22,10 +22,41 @@ impl Totals {
 
 const BUCKETS: usize = 10;
 
+/// [`Totals`] in less room, since each key has a window. Only successes can come fast enough to need 64 bits.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Bucket {
+    calls: u64,
+    failures: u32,
+    slow: u32,
+}
+
+impl Bucket {
+    fn add(&mut self, new: Totals) {
+        let Totals { calls, failures, slow } = self.totals().plus(new);
+        let [failures, slow] = [failures, slow].map(|count| count.try_into().unwrap_or(u32::MAX));
+        *self = Self { calls, failures, slow };
+    }
+
+    fn totals(&self) -> Totals {
+        Totals { calls: self.calls, failures: self.failures.into(), slow: self.slow.into() }
+    }
+}
+
+/// Outcomes from before a change of the window's length. They keep their dates, since each move from bucket to bucket
+/// would round their age again.
+#[derive(Clone, Copy)]
+pub(super) struct Batch {
+    first: Time,
+    /// They all expire by this one.
+    last: Time,
+    totals: Totals,
+}
+
 #[derive(Clone)]
 pub(super) enum Window {
-    /// Newest first. The first bucket covers `width` nanoseconds from `start`.
-    Timed { buckets: [Totals; BUCKETS], start: Time, width: u64 },
+    /// The buckets are newest first, and the first covers `width` nanoseconds from `start`. What is `carried` is older,
+    /// and oldest first.
+    Timed { buckets: [Bucket; BUCKETS], carried: Box<[Batch]>, start: Time, width: u64 },
     /// Oldest first: whether each call failed, and whether it was slow.
     Counted { last: VecDeque<(bool, bool)>, capacity: usize, totals: Totals },
 }
@@ -36,31 +67,38 @@ impl Window {
             Some(calls) => Self::Counted { last: VecDeque::new(), capacity: calls as usize, totals: Totals::default() },
             None => {
                 let width = (nanos(settings.window) / BUCKETS as u64).max(1);
-                Self::Timed { buckets: Default::default(), start: now, width }
+                Self::Timed { buckets: Default::default(), carried: Box::default(), start: now, width }
             }
         }
     }
 
     /// Lets old outcomes expire.
     pub fn advance(&mut self, now: Time) {
-        let Self::Timed { buckets, start, width } = self else { return };
+        let Self::Timed { buckets, carried, start, width } = self else { return };
         // Threads read the clock before they take the lock, so a small step back is normal. A large one is a new clock.
         if now.as_nanos().saturating_add(*width) < start.as_nanos() {
             *start = now;
+            carried.iter_mut().for_each(|batch| (batch.first, batch.last) = (now, now));
         }
-        let steps = now.as_nanos().saturating_sub(start.as_nanos()) / *width;
+        let steps = steps_between(*start, now, *width);
         if steps > 0 {
             let expired = steps.min(BUCKETS as u64) as usize;
             buckets.rotate_right(expired);
-            buckets[..expired].fill(Totals::default());
+            buckets[..expired].fill(Bucket::default());
             *start = Time::from_nanos(start.as_nanos() + steps * *width);
+            let oldest = oldest_start(*start, *width);
+            carried.iter_mut().filter(|batch| batch.last < oldest).for_each(|batch| batch.totals = Totals::default());
+            // Freed only all at once, since a successful call must not allocate.
+            if carried.last().is_some_and(|newest| newest.last < oldest) {
+                *carried = Box::default();
+            }
         }
     }
 
     /// Adds outcomes as the newest.
     pub fn add(&mut self, new: Totals) {
         match self {
-            Self::Timed { buckets, .. } => buckets[0] = buckets[0].plus(new),
+            Self::Timed { buckets, .. } => buckets[0].add(new),
             Self::Counted { last, capacity, totals } => {
                 // The order within a batch is not known, so failures and slow calls are spread evenly over it.
                 let share = |part: u64, upto: u64| u128::from(part) * u128::from(upto) / u128::from(new.calls);
@@ -83,23 +121,28 @@ impl Window {
 
     pub fn totals(&self) -> Totals {
         match self {
-            Self::Timed { buckets, .. } => buckets.iter().copied().fold(Totals::default(), Totals::plus),
+            Self::Timed { buckets, carried, .. } => {
+                let carried = carried.iter().map(|batch| batch.totals);
+                buckets.iter().map(Bucket::totals).chain(carried).fold(Totals::default(), Totals::plus)
+            }
             Self::Counted { totals, .. } => *totals,
         }
     }
 
     /// What the totals would be after [`advance`](Self::advance).
     pub fn totals_at(&self, now: Time) -> Totals {
-        let &Self::Timed { buckets, start, width } = self else { return self.totals() };
-        let mut copy = Self::Timed { buckets, start, width };
-        copy.advance(now);
-        copy.totals()
+        let Self::Timed { buckets, carried, start, width } = self else { return self.totals() };
+        let steps = steps_between(*start, now, *width);
+        let oldest = oldest_start(Time::from_nanos(start.as_nanos() + steps * width), *width);
+        let carried = carried.iter().filter(|batch| batch.last >= oldest).map(|batch| batch.totals);
+        let own = buckets.iter().map(Bucket::totals).take((BUCKETS as u64).saturating_sub(steps) as usize);
+        own.chain(carried).fold(Totals::default(), Totals::plus)
     }
 
     /// The outcomes that expire last, together with any that are added now.
     pub fn newest(&self) -> Totals {
         match self {
-            Self::Timed { buckets, .. } => buckets[0],
+            Self::Timed { buckets, .. } => buckets[0].totals(),
             Self::Counted { totals, .. } => *totals,
         }
     }
@@ -112,26 +155,55 @@ impl Window {
         }
     }
 
-    /// The same outcomes in a window of another length or kind.
+    /// The same outcomes in a window of another length or kind. This one must have been advanced to `now`.
     pub fn reshaped(&self, settings: &CircuitSettings, now: Time) -> Self {
-        match self {
-            Self::Timed { buckets, start, width } => {
-                let start_of = |age: usize| Time::from_nanos(start.as_nanos().saturating_sub(age as u64 * width));
-                let mut window = Self::new(settings, start_of(BUCKETS - 1));
-                for (age, bucket) in buckets.iter().enumerate().rev() {
-                    window.advance(start_of(age));
-                    window.add(*bucket);
-                }
-                window.advance(now);
-                window
-            }
-            Self::Counted { last, .. } => {
-                let mut window = Self::new(settings, now);
-                last.iter().for_each(|&(failed, slow)| window.add(one(failed, slow)));
-                window
+        let mut window = Self::new(settings, now);
+        match (self, &mut window) {
+            (Self::Counted { last, .. }, _) => last.iter().for_each(|&(failed, slow)| window.add(one(failed, slow))),
+            (_, Self::Counted { .. }) => self.batches(now).for_each(|batch| window.add(batch.totals)),
+            (_, Self::Timed { carried, start, width, .. }) => {
+                let oldest = oldest_start(*start, *width);
+                *carried = merged(self.batches(now).filter(|batch| batch.last >= oldest), *width);
             }
         }
+        window
     }
+
+    /// A timed window's outcomes, oldest first. A bucket's are dated as late as they can be, so that none expires early.
+    fn batches(&self, now: Time) -> impl Iterator<Item = Batch> {
+        let (buckets, carried, start, width) = match self {
+            Self::Timed { buckets, carried, start, width } => (&buckets[..], &carried[..], start.as_nanos(), *width),
+            Self::Counted { .. } => Default::default(),
+        };
+        let own = buckets.iter().map(Bucket::totals).enumerate().rev().map(move |(age, totals)| {
+            let last = now.min(Time::from_nanos((start + width - 1).saturating_sub(age as u64 * width)));
+            Batch { first: last, last, totals }
+        });
+        carried.iter().copied().chain(own).filter(|batch| batch.totals.calls > 0)
+    }
+}
+
+fn steps_between(start: Time, now: Time, width: u64) -> u64 {
+    now.as_nanos().saturating_sub(start.as_nanos()) / width
+}
+
+/// Outcomes from before then have expired.
+fn oldest_start(start: Time, width: u64) -> Time {
+    Time::from_nanos(start.as_nanos().saturating_sub((BUCKETS as u64 - 1) * width))
+}
+
+/// If they are many, merges the neighbours that fit in one bucket, which bounds their number however many reloads come.
+fn merged(batches: impl Iterator<Item = Batch>, width: u64) -> Box<[Batch]> {
+    let mut batches = Vec::from_iter(batches);
+    let are_many = batches.len() > 2 * BUCKETS;
+    batches.dedup_by(|next, batch| {
+        let fits = are_many && nanos(next.last.since(batch.first)) < width;
+        if fits {
+            (batch.last, batch.totals) = (next.last, batch.totals.plus(next.totals));
+        }
+        fits
+    });
+    batches.into()
 }
 
 /// A single outcome.
