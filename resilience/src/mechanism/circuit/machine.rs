@@ -17,7 +17,7 @@ use crate::runtime::random::Random;
 const RAMP_FLOOR: f64 = 0.05;
 
 #[derive(Clone)]
-pub(super) enum Phase {
+enum Phase {
     /// While ramping up, each call adds the current share to `ramp_credit`, and needs a credit of 1.
     Closed {
         ramp_credit: Option<f64>,
@@ -408,7 +408,7 @@ impl Machine {
         self.enter(phase, cause, now);
     }
 
-    pub fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
+    fn enter(&mut self, phase: Phase, cause: Cause, now: Time) {
         if let Some(peers) = &mut self.peers {
             peers.fleet_break.take_if(|_| !matches!(phase, Phase::HalfOpen { .. }));
         }

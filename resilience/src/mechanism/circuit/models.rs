@@ -4,6 +4,7 @@ use loom::thread;
 
 use super::*;
 use crate::options::Group;
+use crate::runtime::random::Random;
 
 const HERE: Stripe = Stripe(0);
 const THERE: Stripe = Stripe(2);
@@ -137,7 +138,7 @@ fn a_caller_that_races_with_the_trip_is_admitted_or_told_the_whole_break() {
 }
 
 #[test]
-fn a_leased_success_that_races_with_a_failure_is_counted_once() {
+fn a_success_in_the_fast_window_that_races_with_a_failure_is_counted_once() {
     for stripe in [THERE, SHARED] {
         loom::model(move || {
             let model = Model::in_fast_window(stripe);
@@ -246,5 +247,22 @@ fn a_probe_that_fails_as_news_comes_is_reported_until_the_fleet_has_answered_it_
         assert_eq!(report.probes_passed, Some(false));
         assert!(model.breaker.follow(&report, news(), Time::MAX));
         assert_eq!(model.breaker.report().unwrap().probes_passed, None);
+    });
+}
+
+#[test]
+fn the_jitter_of_a_fleets_break_is_drawn_from_the_registrys_generator() {
+    loom::model(|| {
+        let (seeded, now) = (|| Random::new(Some(7)), clock::now());
+        let context = Arc::new(RegistryContext { random: seeded(), ..RegistryContext::default() });
+        let settings = Arc::new(CircuitSettings { shared: true, open_jitter: 1.0, ..settings() });
+        let breaker = CircuitBreaker::create(&"model".into(), Machine::new(settings, None, now), false, &context);
+        let news = peers::News::Open(peers::FleetBreak { ends: now + DAY, failed_probes: 0, permit: Time::MIN });
+        assert!(breaker.follow(&breaker.report().unwrap(), news, Time::MIN));
+
+        // Out of touch, an instance waits for its jitter before it probes.
+        let (probes_at, margin) = (DAY + DAY.mul_f64(seeded().unit()), Duration::from_millis(1));
+        assert!(breaker.admit(now + (probes_at - margin)).is_err());
+        assert!(breaker.admit(now + (probes_at + margin)).unwrap().is_probe());
     });
 }

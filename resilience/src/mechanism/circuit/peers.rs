@@ -5,11 +5,12 @@
 
 use std::sync::Arc;
 
-use super::machine::{Force, Machine, Phase};
+use super::machine::{Force, Machine};
 use super::{CircuitBreaker, Totals};
 use crate::base::event::{Cause, CircuitState};
 use crate::options::CircuitSettings;
 use crate::runtime::clock::{self, Time};
+use crate::runtime::random::Random;
 use crate::runtime::sync::Deferred;
 
 /// The part of a machine that only a shared circuit has.
@@ -116,7 +117,7 @@ impl CircuitBreaker {
             peers.lapses = Some(lapses);
             let current = machine.epoch == report.epoch;
             if current {
-                machine.follow(news, now);
+                machine.follow(news, now, &self.context.random);
             }
             current
         })
@@ -143,12 +144,12 @@ impl CircuitBreaker {
 }
 
 impl Machine {
-    fn follow(&mut self, news: News, now: Time) {
+    fn follow(&mut self, news: News, now: Time, random: &Random) {
         match (news, self.state()) {
             (_, CircuitState::ForcedOpen | CircuitState::ForcedClosed) => {}
             (News::Open(fleet_break), state) => {
                 if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < fleet_break.ends) {
-                    self.enter(Phase::Open { luck: fastrand::f64() }, Cause::Fleet, now);
+                    self.open(Cause::Fleet, now, random);
                 }
                 self.failed_probes = fleet_break.failed_probes;
                 self.peers.iter_mut().for_each(|peers| peers.fleet_break = Some(fleet_break));
