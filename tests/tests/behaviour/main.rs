@@ -18,5 +18,6 @@ mod rate_limit;
 mod retry;
 mod runtimes;
 mod stream;
+mod thread_exit;
 mod threads;
 mod time_limits;

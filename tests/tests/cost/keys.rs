@@ -34,3 +34,24 @@ fn memory_is_bounded_by_max_keys_and_a_known_key_allocates_nothing() {
     known();
     assert_eq!(allocation_counter::measure(known).count_total, 0);
 }
+
+#[test]
+fn the_calls_of_a_known_key_free_what_a_burst_of_keys_took_and_allocate_nothing() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let registry = Registry::new();
+    apply(&registry, "[policies.a]\nmax_keys = 1000000\ncircuit = true\nbulkhead = true");
+    let policy = registry.policy("a").unwrap();
+    let measure = |keys| allocation_counter::measure(|| runtime.block_on(churn(&policy, keys)));
+    measure(0..1);
+    let burst = measure(1..40_000).bytes_current;
+
+    runtime.block_on(async { tokio::time::advance(tests::secs(61)).await });
+    let known = || (0..2_000).for_each(|_| runtime.block_on(keyed(&policy, "passing-0", Ok(()))).unwrap());
+    let swept = allocation_counter::measure(known);
+    assert_eq!(swept.count_total, 0);
+    assert!(burst + swept.bytes_current < burst / 8, "{burst} + {} bytes", swept.bytes_current);
+
+    // The index follows as new keys come.
+    let left = burst + swept.bytes_current + measure(40_000..40_100).bytes_current;
+    assert!(left < 1_124 * 1_024, "{left} bytes");
+}

@@ -14,6 +14,7 @@ mod reload;
 mod retuning;
 mod schema;
 mod watch;
+mod window;
 
 use resilience::{Config, Registry};
 use tests::apply;

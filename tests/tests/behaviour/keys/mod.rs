@@ -1,5 +1,8 @@
 //! A state for each key, within a bound.
 
+mod large;
+mod overflow;
+
 use std::future::ready;
 
 use futures_util::poll;
@@ -236,7 +239,7 @@ fn a_keys_limit_holds_while_other_threads_race_to_evict_it() {
     use futures_util::FutureExt;
     use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
-    // Each key has one slot and so has the overflow, so a third call of one key would mean that it had two states.
+    // Each key has one slot and so has the overflow, so a second call of one key would mean that it had two states.
     let policy = from_file(2, "bulkhead = { concurrency = 1, queue = 0 }").policy().clone();
     let running = [0; 3].map(AtomicU32::new);
     std::thread::scope(|scope| {
@@ -246,7 +249,7 @@ fn a_keys_limit_holds_while_other_threads_race_to_evict_it() {
                 let mut random = fastrand::Rng::with_seed(seed);
                 for key in (0..20_000).map(|_| random.usize(..running.len())) {
                     let body = async {
-                        assert!(running[key].fetch_add(1, SeqCst) < 2);
+                        assert_eq!(running[key].fetch_add(1, SeqCst), 0);
                         std::thread::yield_now();
                         running[key].fetch_sub(1, SeqCst);
                         Outcome::Ok(())
