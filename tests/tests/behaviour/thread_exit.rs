@@ -33,8 +33,9 @@ fn served(policy: &Policy, keys: usize) -> usize {
 /// Runs `life` on a thread, and what it returns in a thread-local destructor of that thread. Destructors run in the order
 /// of first use or its reverse, so this tries one that is set up before the library's and one that is set up after.
 fn at_thread_exit<R: Send + 'static, F: FnOnce() -> R + 'static>(life: fn() -> F) -> Vec<R> {
+    type LastWords = OnDrop<Box<dyn FnMut()>>;
     thread_local! {
-        static LAST_WORDS: RefCell<Option<OnDrop<Box<dyn FnMut()>>>> = const { RefCell::new(None) };
+        static LAST_WORDS: RefCell<Option<LastWords>> = const { RefCell::new(None) };
     }
     let results = Recorder::default();
     for is_first in [true, false] {
