@@ -12,7 +12,6 @@ mod table;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use once_cell::sync::OnceCell;
 use overflow::Guest;
 use table::{KeyEntry, Place, Table};
 
@@ -83,7 +82,7 @@ pub(crate) struct Keyed<S: State> {
     refused_a_key: AtomicBool,
     /// They are in the table too.
     pinned: [Place<S>; PINNED],
-    table: OnceCell<Box<Table<S>>>,
+    table: Table<S>,
     /// The latest. Held while a state is given them, so that older ones never follow. No call takes it.
     settings: Mutex<Arc<S::Settings>>,
     /// Held throughout [`change_each`](Self::change_each). No call takes it.
@@ -106,7 +105,7 @@ impl<S: State> Keyed<S> {
             shared: AtomicBool::new(S::is_shared(&settings)),
             refused_a_key: AtomicBool::new(false),
             pinned: Default::default(),
-            table: OnceCell::new(),
+            table: Table::new(),
             settings: Mutex::new(settings),
             changing: Mutex::default(),
         }
@@ -129,8 +128,7 @@ impl<S: State> Keyed<S> {
     }
 
     fn configure_keys(&self) {
-        let Some(table) = self.table.get() else { return };
-        table.for_each(|_, state| {
+        self.table.for_each(|_, state| {
             // One for each key, so that a waiter whom the new settings admit does not wait for the other keys.
             let mut later = Deferred::default();
             state.configure(&self.settings.lock(), &mut later);
@@ -140,9 +138,7 @@ impl<S: State> Keyed<S> {
     /// Visits the unkeyed state, the overflow, which has no key either, and each key's state. It holds up no call.
     pub fn for_each(&self, mut visit: impl FnMut(Option<&str>, &S)) {
         visit(None, &self.unkeyed);
-        if let Some(table) = self.table.get() {
-            table.for_each(visit);
-        }
+        self.table.for_each(visit);
     }
 
     /// Changes every state. Of two such changes, all states get the same one last.
@@ -153,7 +149,7 @@ impl<S: State> Keyed<S> {
 
     /// The state of a key that has one.
     pub fn find(&self, key: &str) -> Option<Arc<KeyEntry<S>>> {
-        self.table.get()?.find(HashedKey::new(key, &mut None))
+        self.table.find(HashedKey::new(key, &mut None))
     }
 
     /// The state for a call with this key.
@@ -166,16 +162,20 @@ impl<S: State> Keyed<S> {
             self.refuse_key();
             return Choice::Unkeyed;
         }
-        let table = self.table.get_or_init(|| Box::new(Table::new()));
-        table.sweep_if_due();
+        self.table.sweep_if_due();
         let place = key.hash as usize % PINNED;
         match self.pinned[place].get() {
             Some((hash, pinned)) if *hash == key.hash && *pinned.key == *key.text => Choice::Pinned(place),
-            _ => table.find(key).map(Choice::Entry).unwrap_or_else(|| {
-                let place = (max_keys >= LEAST_KEYS_FOR_PINNED).then(|| &self.pinned[place]);
-                table.add(key, max_keys as usize, &self.unkeyed, place)
-            }),
+            _ => self.choose_unpinned(key, place, max_keys),
         }
+    }
+
+    #[inline(never)]
+    fn choose_unpinned(&self, key: HashedKey<'_>, place: usize, max_keys: u32) -> Choice<S> {
+        self.table.find(key).map(Choice::Entry).unwrap_or_else(|| {
+            let place = (max_keys >= LEAST_KEYS_FOR_PINNED).then(|| &self.pinned[place]);
+            self.table.add(key, max_keys as usize, &self.unkeyed, place)
+        })
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use loom::thread;
 
 use super::*;
-use crate::options::{Group, Origin};
+use crate::options::Group;
 
 /// A state that is only the last value that it was given.
 struct Value(Mutex<u32>);
@@ -18,12 +18,13 @@ impl Value {
     }
 }
 
-/// Its settings are the number of groups in the options.
+/// Its settings are the number of groups that have options.
 impl State for Value {
     type Settings = u32;
 
     fn settings(options: &Options) -> (u32, Option<bool>) {
-        (Group::ALL.into_iter().filter(|group| options.has(*group)).count() as u32, None)
+        let has_options = |group: &Group| options.iter().any(|(key, _)| key.group == *group);
+        (Group::ALL.into_iter().filter(has_options).count() as u32, None)
     }
 
     fn new(_: &Arc<str>, value: Arc<u32>, _: &Arc<RegistryContext>) -> Self {
@@ -53,7 +54,6 @@ impl State for Value {
 
 const NOT_IDLE: u32 = u32::MAX;
 
-/// Each model makes the table before its race, since loom does not see the `OnceCell`.
 fn with_keys(keys: &[&str]) -> Arc<Keyed<Value>> {
     let keyed = Arc::new(Keyed::new("model", &Options::default(), &Arc::default()));
     keys.iter().for_each(|key| drop(choose(&keyed, key, 100)));
@@ -70,7 +70,9 @@ fn values(keyed: &Keyed<Value>) -> Vec<u32> {
     values
 }
 
-fn race<R: 'static>(keyed: &Arc<Keyed<Value>>, racers: [fn(&Arc<Keyed<Value>>) -> R; 2]) -> [R; 2] {
+type Racer<R> = fn(&Arc<Keyed<Value>>) -> R;
+
+fn race<R: 'static>(keyed: &Arc<Keyed<Value>>, racers: [Racer<R>; 2]) -> [R; 2] {
     let ([there, here], shared) = (racers, keyed.clone());
     let there = thread::spawn(move || there(&shared));
     let here = here(keyed);
@@ -130,12 +132,12 @@ fn two_changes_that_race_leave_all_states_alike() {
 fn two_reloads_that_race_leave_all_states_alike() {
     fn reload(keyed: &Arc<Keyed<Value>>, groups: &[Group]) {
         let mut options = Options::default();
-        groups.iter().for_each(|group| options.add_group(*group, &Origin::BuiltIn));
+        groups.iter().for_each(|group| options.fill(*group, &Options::default()));
         keyed.configure(&options, &mut Deferred::default());
     }
     loom::model(|| {
         let keyed = with_keys(&["a"]);
-        race(&keyed, [|keyed| reload(keyed, &[Group::Http]), |keyed| reload(keyed, &[Group::Http, Group::Stream])]);
+        race(&keyed, [|keyed| reload(keyed, &[Group::Retry]), |keyed| reload(keyed, &[Group::Retry, Group::Circuit])]);
         assert!(matches!(values(&keyed)[..], [1, 1] | [2, 2]), "{:?}", values(&keyed));
     });
 }

@@ -157,13 +157,17 @@ impl<S: State> Table<S> {
     #[inline]
     pub fn sweep_if_due(&self) {
         let due = self.sweep_at();
-        if due != Time::NEVER && clock::soon() >= due {
-            self.sweep_a_batch(due);
+        if due != Time::NEVER {
+            self.sweep_a_batch_at(due);
         }
     }
 
     #[cold]
-    fn sweep_a_batch(&self, due: Time) {
+    #[inline(never)]
+    fn sweep_a_batch_at(&self, due: Time) {
+        if clock::soon() < due {
+            return;
+        }
         let Some(mut ring) = self.ring.try_lock().filter(|_| self.sweep_at() == due) else { return };
         let (mut rest, now) = (ring.sweep.take().unwrap_or(0..ring.next_serial), clock::now());
         for _ in 0..BATCH {
