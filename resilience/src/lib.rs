@@ -88,7 +88,9 @@ pub use resilience_macros::{Classify, resilient};
 
 /// The future and the stream that a [`Policy`] returns, and the markers in their types.
 pub mod call {
-    pub use crate::api::policy::{ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback};
+    pub use crate::api::policy::{
+        ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback, WithFallbackStream,
+    };
 }
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.

@@ -1,114 +1,78 @@
-//! The way in: backoff, circuit, rate limit, bulkhead.
+//! The way in: an attempt waits out its backoff, takes the circuit's ticket, its tokens and a slot, and starts.
 
-use std::task::{Context, Poll, Waker, ready};
+use std::task::Waker;
 use std::time::Duration;
 
-use super::call::{Call, Phase, address};
-use super::context;
+use super::attempt::{State, Timing, Wait, WaitOn};
+use super::call::Call;
+use super::context::{self, StateId};
+use crate::base::event::Event;
 use crate::base::rejection::RejectionKind::{
-    self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, UnknownPolicy,
+    self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, TimedOut, UnknownPolicy,
 };
 use crate::mechanism::bulkhead::{Acquired, Slot};
 use crate::mechanism::circuit::Ticket;
+use crate::mechanism::counters::Counter;
 use crate::mechanism::rate_limit::{Progress, Tokens};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::sync::Stripe;
-use crate::runtime::timer::Timer;
+
+/// Why the body may not run.
+pub(super) enum Blocked {
+    /// Ask again when woken, and at this time.
+    Until(Option<Time>),
+    /// Ask again once other tasks have run.
+    Yield,
+    /// Settle the attempt, which releases whatever it has taken.
+    Refused(RejectionKind),
+}
 
 impl Call {
-    /// Ready once the body may run. Whatever a refused attempt has taken is released when it is settled.
+    /// Takes the attempt as far as it can go without waiting. `Ok` means that its body may run.
     #[inline(always)]
-    pub(super) fn poll_admission(
-        &mut self,
-        timer: &mut Timer,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), RejectionKind>> {
-        if self.phase == Phase::New { self.poll_first(timer, cx) } else { self.poll_waiting(timer, cx) }
-    }
-
-    /// A call's first poll, which normally goes straight through.
-    #[inline(always)]
-    fn poll_first(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        if self.plan().is_bare && !self.has_limit {
-            self.phase = Phase::Running;
-            return Poll::Ready(Ok(()));
-        }
-        self.phase = Phase::Tokens;
-        let now = if self.plan().has_extras { Some(self.begin()?) } else { None };
-        self.take_permits(Some(cx.waker()))?;
-        if self.permits.waiter.is_none() {
-            self.start(now);
-        }
-        match self.phase {
-            Phase::Running => Poll::Ready(Ok(())),
-            // The queue has this very waker, so there is no need to look at it yet.
-            Phase::Slot if timer.poll_until(self.cutoff, cx).is_pending() => Poll::Pending,
-            _ => self.poll_waiting(timer, cx),
+    pub(super) fn admit(&mut self, waker: &Waker) -> Result<(), Blocked> {
+        match self.attempt.state {
+            State::New => {
+                let now = if self.plan().needs_clock { Some(self.begin()?) } else { None };
+                self.take_permits(Some(waker))?;
+                self.start(now)
+            }
+            State::Running(_) => Ok(()),
+            _ => self.resume(waker),
         }
     }
 
-    fn begin(&mut self) -> Result<Time, RejectionKind> {
+    /// Starts the clocks of the whole call.
+    fn begin(&mut self) -> Result<Time, Blocked> {
         let now = clock::now();
-        if self.plan().account.latency.get().is_some() {
-            self.began = now;
-        }
-        if self.plan().undefined.is_some() {
-            return Err(UnknownPolicy);
-        }
-        self.deadline = self.deadline.min(now.after(self.plan().policy.deadline));
-        Ok(now)
+        self.history.began = self.plan().account.latency.get().map(|_| now);
+        self.end_by(now.after(self.plan().policy.deadline));
+        if self.plan().undefined.is_some() { Err(self.refuse(UnknownPolicy, None)) } else { Ok(now) }
     }
 
-    #[inline(never)]
-    fn poll_waiting(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        while self.phase < Phase::Delayed {
-            match self.phase {
-                Phase::Tokens => ready!(self.poll_tokens(timer, cx))?,
-                Phase::Slot => ready!(self.poll_slot(timer, cx))?,
-                _ => ready!(self.poll_backoff(timer, cx)),
-            }
-            // Time has passed: the deadline may have too, and the circuit may have opened.
-            let now = clock::now();
-            if now >= self.deadline {
-                return Poll::Ready(Err(DeadlineExceeded));
-            }
-            self.take_permits(Some(cx.waker()))?;
-            if self.permits.waiter.is_none() {
-                self.start(Some(now));
-            }
-        }
-        match self.phase {
-            Phase::Delayed => self.poll_faults(timer, cx),
-            Phase::Running => Poll::Ready(Ok(())),
-            // Polled after its end. Whatever that is meant to do, it must not run the body again.
-            _ => Poll::Pending,
-        }
-    }
-
-    /// Takes, in order, each permit that the attempt lacks. Given a waker, it may stop in a queue.
+    /// Takes, in order, each permit that the attempt lacks. Given a waker, it may join a queue.
+    ///
+    /// Each step first tries a way that takes no lock.
     #[inline(always)]
-    pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), RejectionKind> {
-        if let Some(circuit) = self.circuit() {
+    pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
+        let may_be_nested = context::is_in_use();
+        if let Some(circuit) = self.params.circuit() {
             match circuit.admit_if_clear() {
-                Some(ticket) if self.permits.ticket.is_none() && !context::is_nested() => {
-                    self.permits.ticket = Some(ticket);
+                Some(ticket) if self.attempt.permits.ticket.is_none() && !may_be_nested => {
+                    self.attempt.permits.ticket = Some(ticket);
                 }
-                _ => self.enter_circuit()?,
+                _ => self.take_ticket()?,
             }
         }
-        if let Some(limit) = self.rate_limit()
-            && !self.permits.has_tokens
-        {
-            (self.permits.has_tokens, self.permits.notes.tokens_used) = (limit.take_batched(self.cost), self.cost);
-            if !self.permits.has_tokens && !self.take_tokens(waker)? {
-                return Ok(());
+        if let Some(limit) = self.params.rate_limit().filter(|_| self.attempt.permits.notes.tokens_used.is_none()) {
+            if !limit.take_batched(self.params.cost) {
+                self.take_tokens(waker)?;
             }
+            self.attempt.permits.notes.tokens_used = Some(self.params.cost);
         }
-        if let Some(bulkhead) = self.bulkhead()
-            && self.permits.slot.is_none()
-        {
-            match if context::is_nested() { None } else { bulkhead.take_parked(Stripe::current()) } {
-                Some(slot) => self.permits.slot = Some(slot),
+        if let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_none()) {
+            match if may_be_nested { None } else { bulkhead.take_parked(Stripe::current()) } {
+                Some(slot) => self.attempt.permits.slot = Some(slot),
                 None => self.take_slot(waker)?,
             }
         }
@@ -116,136 +80,154 @@ impl Call {
     }
 
     #[inline(never)]
-    fn enter_circuit(&mut self) -> Result<(), RejectionKind> {
-        let Some(circuit) = self.circuit() else { return Ok(()) };
-        if self.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
+    fn take_ticket(&mut self) -> Result<(), Blocked> {
+        let Some(circuit) = self.params.circuit() else { return Ok(()) };
+        if self.attempt.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
             return Ok(());
         }
         // The enclosing attempt's ticket covers this call, though not its retries once the circuit is open.
-        if context::holds_circuit(address(circuit)) && (self.attempt == 1 || !circuit.is_open()) {
+        if context::holds_circuit(StateId::of(circuit)) && (self.attempt.number == 1 || !circuit.is_open()) {
             return Ok(());
         }
         let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(clock::now()), Ok);
-        self.permits.ticket = ticket.ok();
+        self.attempt.permits.ticket = ticket.ok();
         ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, retry_after))
     }
 
-    /// False if the attempt has to wait for them.
     #[inline(never)]
-    fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<bool, RejectionKind> {
-        let Some(limit) = self.rate_limit() else { return Ok(true) };
-        match limit.take(self.cost, || self.deadline.min(context::cutoff()), waker) {
-            Tokens::Taken => self.permits.has_tokens = true,
-            Tokens::Queued(id, max_wait) => {
-                (self.phase, self.permits.waiter) = (Phase::Tokens, Some(id));
-                self.cutoff = self.deadline.min(clock::now() + max_wait);
-            }
-            Tokens::Refused(retry_after) => return Err(self.refuse(RateLimited, retry_after)),
-            Tokens::Undefined => return Err(UnknownPolicy),
+    fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
+        let Some(limit) = self.params.rate_limit() else { return Ok(()) };
+        match limit.take(self.params.cost, || self.params.last_moment(), waker) {
+            Tokens::Taken => Ok(()),
+            Tokens::Queued { id, max_wait, due } => Err(self.join_queue(WaitOn::Tokens(id), max_wait, due)),
+            Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
+            Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
-        Ok(self.permits.has_tokens)
     }
 
     #[inline(never)]
-    fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), RejectionKind> {
-        let Some(bulkhead) = self.bulkhead() else { return Ok(()) };
-        match bulkhead.acquire(context::lender(address(bulkhead)), waker) {
-            Acquired::Slot(slot) => self.permits.slot = Some(slot),
-            Acquired::Queued(id, max_wait) => {
-                (self.phase, self.permits.waiter) = (Phase::Slot, Some(id));
-                self.cutoff = self.deadline.min(clock::now() + max_wait);
-            }
-            Acquired::Full => return Err(BulkheadFull),
+    fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
+        let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
+        match bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker) {
+            Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
+            Acquired::Queued(id, max_wait) => return Err(self.join_queue(WaitOn::Slot(id), max_wait, None)),
+            Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
         }
         Ok(())
     }
 
-    fn poll_backoff(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<()> {
-        let first_poll = std::mem::replace(&mut self.phase, Phase::Backoff) == Phase::Failed;
-        if clock::now() < self.wake_at {
-            ready!(timer.poll_until(self.wake_at, cx));
-        }
-        if first_poll {
-            // Even a wait of zero lets other tasks run.
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        self.wake_at = Time::NEVER;
-        Poll::Ready(())
+    fn join_queue(&mut self, on: WaitOn, max_wait: Duration, due: Option<Time>) -> Blocked {
+        let until = clock::now() + max_wait;
+        self.attempt.state = State::Waiting(Wait { on, until });
+        Blocked::Until(clock::earliest(clock::earliest(Some(until), self.params.deadline), due))
     }
 
-    fn poll_tokens(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        let (Some(limit), Some(id)) = (self.rate_limit(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
-        let taken = loop {
-            match limit.collect(id, cx.waker()) {
-                Progress::Taken => break Ok(()),
-                Progress::Refused => break Err(RateLimited),
-                Progress::Waiting(due) => {
-                    ready!(timer.poll_until(due.min(self.cutoff), cx));
-                    if due >= self.cutoff {
-                        let left = limit.leave(id, self.cost);
-                        break left.map_err(|retry_after| self.give_up(RateLimited, retry_after));
-                    }
-                }
-            }
-        };
-        (self.permits.waiter, self.permits.has_tokens) = (None, taken.is_ok());
-        Poll::Ready(taken)
+    fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> Blocked {
+        (self.attempt.state, self.attempt.retry_after) = (State::Refused, OptionalDuration::new(retry_after));
+        Blocked::Refused(kind)
     }
 
-    fn poll_slot(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        let (Some(bulkhead), Some(id)) = (self.bulkhead(), self.permits.waiter) else { return Poll::Ready(Ok(())) };
-        let mut slot = bulkhead.collect(id, cx.waker());
-        if slot.is_none() {
-            ready!(timer.poll_until(self.cutoff, cx));
-            slot = bulkhead.leave(id);
-        }
-        (self.permits.waiter, self.permits.slot) = (None, slot);
-        Poll::Ready(slot.map(drop).ok_or_else(|| self.give_up(BulkheadFull, None)))
-    }
-
-    /// Ends a wait in a queue that has run out: at the deadline, or else as given.
-    fn give_up(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> RejectionKind {
-        if self.cutoff == self.deadline { DeadlineExceeded } else { self.refuse(kind, retry_after) }
-    }
-
-    fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> RejectionKind {
-        self.retry_after = OptionalDuration::new(retry_after);
-        kind
-    }
-
-    /// Starts the attempt's clock, if anything reads it. `now` is the time, if it is known.
+    /// Starts the attempt, and its clock if anything reads that. `now` is the time, if it is known.
     #[inline(always)]
-    pub(super) fn start(&mut self, now: Option<Time>) {
-        self.phase = Phase::Running;
-        let watched = self.permits.ticket.is_some_and(Ticket::is_timed) || self.permits.slot == Some(Slot::MEASURED);
-        if now.is_some() || watched || self.has_limit {
-            // Admitting a probe has run the listeners, whose time is not the body's.
-            let known = now.filter(|_| !self.permits.ticket.is_some_and(Ticket::is_probe));
-            self.start_clock(known.unwrap_or_else(clock::now));
+    fn start(&mut self, now: Option<Time>) -> Result<(), Blocked> {
+        let permits = &self.attempt.permits;
+        let is_timed = permits.ticket.is_some_and(Ticket::is_timed) || permits.slot == Some(Slot::MEASURED);
+        if now.is_some() || is_timed || self.first_item().is_some() {
+            return self.start_timed(now);
         }
+        self.attempt.state = State::Running(Timing::default());
+        Ok(())
     }
 
-    fn start_clock(&mut self, now: Time) {
-        let plan = &*self.lease;
-        let first_item = now.after(plan.stream.first_item.filter(|_| self.has_limit));
-        self.started = now;
-        self.cutoff = self.deadline.min(now.after(plan.policy.timeout)).min(first_item);
-        if let Some(faults) = &plan.faults {
-            self.phase = Phase::Delayed;
-            self.wake_at = now + faults.delay(&plan.account.context.random).unwrap_or_default();
-        }
-        self.hedge_at = self.hedge_due_after(now);
-    }
-
-    #[cold]
-    fn poll_faults(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<Result<(), RejectionKind>> {
-        if clock::now() < self.wake_at {
-            return self.poll_cutoff(timer, cx).map(Err);
-        }
-        (self.phase, self.wake_at) = (Phase::Running, Time::NEVER);
+    fn start_timed(&mut self, now: Option<Time>) -> Result<(), Blocked> {
+        // Admitting a probe has run the listeners, whose time is not the body's.
+        let now = now.filter(|_| !self.attempt.permits.ticket.is_some_and(Ticket::is_probe)).unwrap_or_else(clock::now);
         let plan = self.plan();
-        let fails = plan.faults.as_ref().is_some_and(|faults| faults.fails(&plan.account.context.random));
-        Poll::Ready(if fails { Err(Injected) } else { Ok(()) })
+        let times_out = clock::earliest(now.after(plan.policy.timeout), now.after(self.first_item()));
+        let timing = Timing { started: Some(now), times_out };
+        if plan.hedge.is_some() && self.attempt.number > 1 {
+            self.count(Counter::Hedge);
+            self.emit(|policy| Event::Hedge { policy, attempt: self.attempt.number });
+        }
+        match &plan.faults {
+            Some(faults) => self.inject(timing, now + faults.delay(plan.random()).unwrap_or_default(), now),
+            None => {
+                self.attempt.state = State::Running(timing);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn first_item(&self) -> Option<Duration> {
+        self.plan().stream.first_item.filter(|_| self.params.streaming)
+    }
+
+    /// Goes on with an attempt that has had to wait.
+    #[inline(never)]
+    fn resume(&mut self, waker: &Waker) -> Result<(), Blocked> {
+        let now = clock::now();
+        match self.attempt.state {
+            State::Planned(until) => {
+                self.attempt.state = State::Waiting(Wait { on: WaitOn::Backoff, until });
+                return Err(if now < until { Blocked::Until(Some(until)) } else { Blocked::Yield });
+            }
+            State::Waiting(wait) => self.end_wait(wait, now, waker)?,
+            State::Delayed(timing, until) => return self.inject(timing, until, now),
+            // Polled after its end. Whatever that is meant to do, it must not run the body again.
+            _ => return Err(Blocked::Until(None)),
+        }
+        // Time has passed: the deadline may have too, and the circuit may have opened.
+        if self.params.is_past_deadline(now) {
+            return Err(self.refuse(DeadlineExceeded, None));
+        }
+        self.take_permits(Some(waker))?;
+        self.start(Some(now))
+    }
+
+    /// `Ok` once the attempt has what it waited for.
+    fn end_wait(&mut self, wait: Wait, now: Time, waker: &Waker) -> Result<(), Blocked> {
+        let Self { params, attempt, .. } = self;
+        let (kind, due) = match (wait.on, params.rate_limit(), params.bulkhead()) {
+            (WaitOn::Tokens(id), Some(limit), _) => match limit.collect(id, params.cost, waker) {
+                Progress::Taken => {
+                    attempt.permits.notes.tokens_used = Some(params.cost);
+                    return Ok(());
+                }
+                Progress::Refused => return Err(self.refuse(RateLimited, None)),
+                Progress::Waiting(due) => (RateLimited, due),
+            },
+            (WaitOn::Slot(id), _, Some(bulkhead)) => {
+                attempt.permits.slot = bulkhead.collect(id, context::lender(StateId::of(bulkhead)), waker);
+                if attempt.permits.slot.is_some() {
+                    return Ok(());
+                }
+                (BulkheadFull, None)
+            }
+            _ if now < wait.until => return Err(Blocked::Until(Some(wait.until))),
+            _ => return Ok(()),
+        };
+        match params.cutoff(Some(wait.until), kind) {
+            Some(cutoff) if now >= cutoff.at => {
+                let retry_after = attempt.leave_queue(params).filter(|_| cutoff.limit == RateLimited);
+                Err(self.refuse(cutoff.limit, retry_after))
+            }
+            cutoff => Err(Blocked::Until(clock::earliest(cutoff.map(|cutoff| cutoff.at), due))),
+        }
+    }
+
+    /// Has chaos take the dependency's place: it holds the attempt up `until` then, and may fail it.
+    #[cold]
+    fn inject(&mut self, timing: Timing, until: Time, now: Time) -> Result<(), Blocked> {
+        if now < until {
+            self.attempt.state = State::Delayed(timing, until);
+            return Err(match self.params.cutoff(timing.times_out, TimedOut) {
+                Some(cutoff) if now >= cutoff.at => Blocked::Refused(cutoff.limit),
+                cutoff => Blocked::Until(clock::earliest(cutoff.map(|cutoff| cutoff.at), Some(until))),
+            });
+        }
+        self.attempt.state = State::Running(timing);
+        let fails = self.plan().faults.as_ref().is_some_and(|faults| faults.fails(self.plan().random()));
+        if fails { Err(Blocked::Refused(Injected)) } else { Ok(()) }
     }
 }

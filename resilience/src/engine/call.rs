@@ -1,234 +1,155 @@
-//! One call: what it holds, and how an attempt runs.
+//! One call: what is fixed when it begins, what it remembers of its attempts, and the attempt that it is on.
 
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
 
-use super::context::{self, Frame, Notes};
-use super::plan::{Binding, Plan};
+use super::attempt::{Attempt, State};
+use super::context::{self, Frame, StateId};
+use super::decide::Repeat;
+use super::plan::{KeyStates, Plan};
 use super::plan_cell::{PlanCell, PlanRef};
-use crate::base::key::HashedKey;
+use crate::base::event::Event;
 use crate::base::rejection::RejectionKind;
-use crate::mechanism::bulkhead::{ConcurrencyLimiter, Slot};
-use crate::mechanism::circuit::{CircuitBreaker, Ticket};
+use crate::mechanism::bulkhead::ConcurrencyLimiter;
+use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counter;
-use crate::mechanism::keyed::{Choice, State};
 use crate::mechanism::rate_limit::RateLimiter;
-use crate::runtime::clock::{OptionalDuration, Time};
-use crate::runtime::sync::WaiterId;
-use crate::runtime::timer::Timer;
+use crate::runtime::clock::{self, OptionalDuration, Time};
 
-/// The steps of an attempt, in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
-    New,
-    /// A retry is planned, and the task has yet to yield.
-    Failed,
-    Backoff,
-    Tokens,
-    Slot,
-    /// Admitted, but held up by chaos.
-    Delayed,
-    Running,
-    /// Inside the body. A call that is dropped in this phase is unwinding from its panic.
-    Polling,
-    /// Between attempts of a hedged call, whose others go on.
-    Idle,
-    Finished,
-}
-
-/// Whether the operation may be sent again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Repeat {
-    Always,
-    /// Only after a failure that is known not to have reached the dependency.
-    IfNotSent,
-    Never,
-}
-
-/// The states of the call's key, where the key splits them.
-#[derive(Clone)]
-pub(super) struct Members {
-    circuit: Choice<CircuitBreaker>,
-    rate_limit: Choice<RateLimiter>,
-    bulkhead: Choice<ConcurrencyLimiter>,
-}
-
-impl Members {
-    #[inline(always)]
-    fn of(key: &str, plan: &Plan) -> Self {
-        #[inline(always)]
-        fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
-            binding.as_ref().map_or(Choice::Unkeyed, |binding| binding.keyed.choose(key, binding.named, max_keys))
-        }
-        let mut buffer = None;
-        let key = HashedKey::new(key, &mut buffer);
-        Self {
-            circuit: choose(&plan.states.circuit, key, plan.policy.max_keys),
-            rate_limit: choose(&plan.states.rate_limit, key, plan.policy.max_keys),
-            bulkhead: choose(&plan.states.bulkhead, key, plan.policy.max_keys),
-        }
-    }
-}
-
-/// What the current attempt holds. Each part is released once, by taking it.
-pub(super) struct Permits {
-    pub ticket: Option<Ticket>,
-    pub has_tokens: bool,
-    pub slot: Option<Slot>,
-    /// Its place in the queue that [`Phase`] names.
-    pub waiter: Option<WaiterId>,
-    pub notes: Notes,
-}
-
-impl Permits {
-    #[inline(always)]
-    pub fn none() -> Self {
-        Self {
-            ticket: None,
-            has_tokens: false,
-            slot: None,
-            waiter: None,
-            notes: Notes { lent_as: None, tokens_used: 0 },
-        }
-    }
-}
-
-/// One call under a policy. It owns the permits, so it must be declared before the body's future, to outlive it.
-// In this order the fields that start as all ones, and those that start as zeros, are each one run of bytes, which the
-// compiler writes in place. Mixed, they are written aside and copied, and that stall is a fifth of a builder's call.
-#[repr(C)]
+/// One call under a policy. Dropping it releases its attempt's permits, so it is declared to outlive the body's future.
 pub struct Call {
-    pub(super) phase: Phase,
-    pub(super) repeat: Repeat,
-    pub(super) has_fallback: bool,
-    /// A success does not end the call: its result is still arriving.
-    pub(super) holds: bool,
-    /// It holds, and `first_item` or a deadline that is not the plan's limits its attempts.
-    pub(super) has_limit: bool,
-    /// An extra attempt of another call, which does the counting.
-    pub(super) is_hedge: bool,
-    /// It is counted as [`Counter::Eventful`].
-    pub(super) eventful: bool,
-    /// The last attempt that ran was a failure.
-    pub(super) last_failed: bool,
-    /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
-    pub(super) excused: bool,
+    pub(super) params: Params,
+    pub(super) history: History,
+    pub(super) attempt: Attempt,
+}
+
+/// What all the attempts of a call have in common.
+#[derive(Clone)]
+pub(super) struct Params {
+    pub plan: PlanRef,
     /// `None` without a key.
-    pub(super) members: Option<Members>,
-    pub(super) cost: u32,
-    /// The number of the current attempt, from 1.
-    pub(super) attempt: u32,
+    keyed: Option<KeyStates>,
+    pub deadline: Option<Time>,
+    /// The tokens that each attempt takes.
+    pub cost: u32,
+    pub repeat: Repeat,
+    pub has_fallback: bool,
+    /// A success does not end the call, since the rest of its result is still to come.
+    pub streaming: bool,
+}
+
+#[derive(Default)]
+pub(super) struct History {
     /// When it was first polled, if its latency is measured.
-    pub(super) began: Time,
-    pub(super) deadline: Time,
-    /// When the current wait or attempt is cut short.
-    pub(super) cutoff: Time,
-    /// When the backoff or the injected delay ends.
-    pub(super) wake_at: Time,
-    /// When the next hedge is due.
-    pub(super) hedge_at: Time,
-    /// When the body started, if anything cares.
-    pub(super) started: Time,
-    /// When a held result began to arrive.
-    pub(super) responded: Time,
-    /// The last backoff.
-    pub(super) last_wait: OptionalDuration,
-    /// That of the refusal which ends the call. It is not in the outcome, where it would have every success copied in
-    /// odd pieces, which stalls the processor for a third of the call.
-    pub(super) retry_after: OptionalDuration,
-    pub(super) lease: PlanRef,
-    pub(super) permits: Permits,
+    pub began: Option<Time>,
+    pub last_backoff: OptionalDuration,
+    /// When a hedge was last started or skipped.
+    pub last_hedge: Option<Time>,
+    /// The retries or hedges so far.
+    pub extra_attempts: u32,
+    /// It is no first-try success, and has been counted as another call.
+    pub is_other_call: bool,
+    /// The last attempt that ran was a failure.
+    pub last_failed: bool,
+    /// The server has asked for a wait.
+    pub hinted: bool,
+    /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
+    pub caller_is_slow: bool,
+}
+
+/// When a wait or an attempt is cut short, and by which limit.
+#[derive(Clone, Copy)]
+pub(super) struct Cutoff {
+    pub at: Time,
+    pub limit: RejectionKind,
 }
 
 impl PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
     #[inline(always)]
     pub fn call(&self) -> Call {
-        Call::on(self.lease())
+        Call::new(Params {
+            plan: self.current(),
+            keyed: None,
+            deadline: None,
+            cost: 1,
+            repeat: Repeat::Always,
+            has_fallback: false,
+            streaming: false,
+        })
     }
 }
 
 impl Call {
     #[inline(always)]
-    pub(super) fn on(lease: PlanRef) -> Self {
-        Self {
-            lease,
-            members: None,
-            permits: Permits::none(),
-            phase: Phase::New,
-            repeat: Repeat::Always,
-            cost: 1,
-            attempt: 1,
-            began: Time::NEVER,
-            deadline: Time::NEVER,
-            cutoff: Time::NEVER,
-            wake_at: Time::NEVER,
-            hedge_at: Time::NEVER,
-            started: Time::NEVER,
-            responded: Time::NEVER,
-            last_wait: OptionalDuration::NONE,
-            retry_after: OptionalDuration::NONE,
-            has_fallback: false,
-            holds: false,
-            has_limit: false,
-            is_hedge: false,
-            eventful: false,
-            last_failed: false,
-            excused: false,
-        }
+    pub(super) fn new(params: Params) -> Self {
+        Self { params, history: History::default(), attempt: Attempt::new(1, State::New) }
     }
 
-    /// Uses the states of this key. Like the other setters, it is for a call that has not been polled.
+    /// Uses the states of this key. It does nothing once the call has been polled.
     #[inline(always)]
     pub fn set_key(&mut self, key: &str) {
-        if self.phase == Phase::New {
-            self.members = Some(Members::of(key, &self.lease));
+        if matches!(self.attempt.state, State::New) {
+            self.params.keyed = Some(self.params.plan.states_of(key));
         }
     }
 
-    /// Sets the tokens that each attempt takes.
+    /// Sets the tokens that each attempt takes. It does nothing once the call has been polled.
     #[inline]
     pub fn set_cost(&mut self, cost: u32) {
-        if self.phase == Phase::New {
-            self.cost = cost;
+        if matches!(self.attempt.state, State::New) {
+            self.params.cost = cost;
         }
     }
 
     /// Says that the caller has a fallback.
     #[inline]
     pub fn set_fallback(&mut self) {
-        self.has_fallback = true;
+        self.params.has_fallback = true;
     }
 
+    /// Keeps the call going after a success, for a [`StreamGuard`](super::StreamGuard) to end.
     #[inline]
-    pub(crate) fn set_repeat(&mut self, repeat: Repeat) {
-        self.repeat = repeat;
+    pub(crate) fn set_streaming(&mut self) {
+        self.params.streaming = true;
     }
 
-    /// While set, a timeout is neither counted nor retried. Unlike the other setters, it is for any time.
+    /// Of several limits, the strictest holds.
+    #[inline]
+    pub(crate) fn limit_repeats(&mut self, repeat: Repeat) {
+        self.params.repeat = self.params.repeat.max(repeat);
+    }
+
+    /// Of several deadlines, the nearest holds.
+    #[inline]
+    pub(crate) fn end_by(&mut self, deadline: Option<Time>) {
+        self.params.deadline = clock::earliest(self.params.deadline, deadline);
+    }
+
+    /// While it is set, a timeout is neither counted nor retried.
     #[cfg(feature = "http")]
-    pub(crate) fn set_excused(&mut self, excused: bool) {
-        self.excused = excused;
+    pub(crate) fn set_caller_is_slow(&mut self, is_slow: bool) {
+        self.history.caller_is_slow = is_slow;
     }
 
     #[inline]
     pub(crate) fn plan(&self) -> &Plan {
-        &self.lease
+        &self.params.plan
     }
 
-    #[inline]
-    pub(super) fn circuit(&self) -> Option<&CircuitBreaker> {
-        pick(&self.plan().states.circuit, self.members.as_ref().map(|members| &members.circuit))
-    }
-
-    #[inline]
-    pub(super) fn rate_limit(&self) -> Option<&RateLimiter> {
-        pick(&self.plan().states.rate_limit, self.members.as_ref().map(|members| &members.rate_limit))
-    }
-
-    #[inline]
-    pub(super) fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
-        pick(&self.plan().states.bulkhead, self.members.as_ref().map(|members| &members.bulkhead))
+    /// Runs a piece of the attempt's body, which can meanwhile see the attempt, as can the calls nested in it.
+    #[inline(always)]
+    pub(super) fn enter<R>(&mut self, times_out: Option<Time>, body: impl FnOnce() -> R) -> R {
+        let Self { params, attempt, .. } = self;
+        let frame = Frame {
+            attempt: Some(attempt.number),
+            cutoff: clock::earliest(params.deadline, times_out),
+            circuit: params.circuit().map(StateId::of),
+            bulkhead: params.bulkhead().map(StateId::of),
+        };
+        attempt.in_body = true;
+        let output = context::run_in(frame, &mut attempt.permits.notes, body);
+        attempt.in_body = false;
+        output
     }
 
     #[inline]
@@ -236,95 +157,55 @@ impl Call {
         self.plan().account.counters.add(counter);
     }
 
-    /// Waits out any backoff, gets admitted, and runs `body` until it ends or is cut short.
+    /// `event` is given the policy's name, and is made only if someone listens.
     #[inline]
-    pub fn attempt<'a, F: Future>(&'a mut self, body: Pin<&'a mut F>) -> Attempt<'a, F> {
-        Attempt { call: self, body, timer: Timer::default() }
+    pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
+        let policy = &self.plan().account;
+        policy.context.events.emit_with(|| event(policy.name.clone()));
     }
-
-    #[inline(always)]
-    pub(super) fn poll_attempt<T>(
-        &mut self,
-        timer: &mut Timer,
-        cx: &mut Context<'_>,
-        body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
-    ) -> Poll<Result<T, RejectionKind>> {
-        if self.phase != Phase::Running {
-            ready!(self.poll_admission(timer, cx))?;
-        }
-        match self.poll_body(cx, body) {
-            Poll::Ready(output) => Poll::Ready(Ok(output)),
-            Poll::Pending => self.poll_cutoff(timer, cx).map(Err),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn poll_body<T>(&mut self, cx: &mut Context<'_>, body: impl FnOnce(&mut Context<'_>) -> T) -> T {
-        let frame = Frame {
-            attempt: self.attempt,
-            metered: self.permits.has_tokens,
-            cutoff: self.cutoff,
-            circuit: self.circuit().map_or(0, address),
-            bulkhead: self.bulkhead().map_or(0, address),
-            notes: self.permits.notes,
-        };
-        let _entered = context::enter(frame, &mut self.permits.notes);
-        self.phase = Phase::Polling;
-        let poll = body(cx);
-        self.phase = Phase::Running;
-        poll
-    }
-
-    /// Ready once the running attempt's time is up. It also wakes the task at `wake_at` and `hedge_at`.
-    #[inline]
-    pub(super) fn poll_cutoff(&self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<RejectionKind> {
-        let earliest = self.cutoff.min(self.wake_at).min(self.hedge_at);
-        ready!(timer.poll_until(earliest, cx));
-        if earliest < self.cutoff {
-            return Poll::Pending;
-        }
-        Poll::Ready(if self.cutoff == self.deadline {
-            RejectionKind::DeadlineExceeded
-        } else {
-            RejectionKind::TimedOut
-        })
-    }
-}
-
-#[inline]
-fn pick<'a, S: State>(binding: &'a Option<Binding<S>>, choice: Option<&'a Choice<S>>) -> Option<&'a S> {
-    let keyed = &binding.as_ref()?.keyed;
-    Some(choice.map_or(&keyed.unkeyed, |choice| keyed.state(choice)))
-}
-
-/// Identifies a state for as long as a call keeps it alive.
-#[inline]
-pub(super) fn address<S>(state: &S) -> usize {
-    std::ptr::from_ref(state).addr()
 }
 
 impl Drop for Call {
     #[inline]
     fn drop(&mut self) {
-        if self.phase != Phase::Finished {
+        if !self.attempt.is_done() {
             self.cancel();
         }
     }
 }
 
-/// The future of [`Call::attempt`].
-pub struct Attempt<'a, F> {
-    call: &'a mut Call,
-    body: Pin<&'a mut F>,
-    timer: Timer,
-}
+impl Params {
+    #[inline]
+    pub fn circuit(&self) -> Option<&CircuitBreaker> {
+        Some(self.plan.states.circuit.as_ref()?.state(self.keyed.as_ref().map(|keyed| &keyed.circuit)))
+    }
 
-impl<F: Future> Future for Attempt<'_, F> {
-    type Output = Result<F::Output, RejectionKind>;
+    #[inline]
+    pub fn rate_limit(&self) -> Option<&RateLimiter> {
+        Some(self.plan.states.rate_limit.as_ref()?.state(self.keyed.as_ref().map(|keyed| &keyed.rate_limit)))
+    }
 
-    #[inline(always)]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { call, body, timer } = self.get_mut();
-        call.poll_attempt(timer, cx, |cx| body.as_mut().poll(cx))
+    #[inline]
+    pub fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
+        Some(self.plan.states.bulkhead.as_ref()?.state(self.keyed.as_ref().map(|keyed| &keyed.bulkhead)))
+    }
+
+    /// The deadline, unless `limit` comes sooner.
+    #[inline]
+    pub fn cutoff(&self, at: Option<Time>, limit: RejectionKind) -> Option<Cutoff> {
+        match at.filter(|at| !self.is_past_deadline(*at)) {
+            Some(at) => Some(Cutoff { at, limit }),
+            None => Some(Cutoff { at: self.deadline?, limit: RejectionKind::DeadlineExceeded }),
+        }
+    }
+
+    #[inline]
+    pub fn is_past_deadline(&self, time: Time) -> bool {
+        self.deadline.is_some_and(|deadline| time >= deadline)
+    }
+
+    /// No wait is begun that would last until this time: the deadline, or an enclosing attempt's cutoff.
+    pub fn last_moment(&self) -> Option<Time> {
+        clock::earliest(self.deadline, context::cutoff())
     }
 }

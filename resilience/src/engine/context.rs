@@ -1,177 +1,154 @@
 //! What a body, and the calls nested in it, can learn about the attempts that they run in.
 //!
-//! An attempt is on this thread's stack of frames only while its body is being polled, so the frames are always those
-//! of the code that asks.
+//! An attempt is on this thread's stack of frames only while its body is being polled. A body may run other tasks, as a
+//! `LocalSet` does, so code sees only the frames of its own task.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
 use std::time::Duration;
+
+use tokio::task;
 
 use crate::mechanism::bulkhead::LenderId;
 use crate::runtime::clock::{self, Time};
 
-#[derive(Clone, Copy)]
+/// What an attempt shows its body.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Frame {
-    /// From 1; 0 marks the empty stack.
-    pub attempt: u32,
-    /// Whether the attempt took tokens.
-    pub metered: bool,
-    /// On the stack, the nearest of this frame's and the enclosing ones'.
-    pub cutoff: Time,
-    /// The addresses of the circuit and the bulkhead that the attempt holds, or 0.
-    pub circuit: usize,
-    pub bulkhead: usize,
-    pub notes: Notes,
+    /// `None` for a frame that only sets a cutoff.
+    pub attempt: Option<u32>,
+    pub cutoff: Option<Time>,
+    pub circuit: Option<StateId>,
+    pub bulkhead: Option<StateId>,
 }
 
-/// What the body leaves for its attempt.
-#[derive(Clone, Copy)]
+/// What the body may change.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Notes {
+    /// The name under which nested calls have borrowed the attempt's slot.
     pub lent_as: Option<LenderId>,
-    /// The cost, unless the body has said otherwise.
-    pub tokens_used: u32,
+    /// `None` until it has tokens. Then it is the cost, unless the body says otherwise.
+    pub tokens_used: Option<u32>,
 }
 
-impl Notes {
-    pub const NONE: Self = Self { lent_as: None, tokens_used: 0 };
+/// Identifies a circuit or a bulkhead for as long as a call keeps it alive.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct StateId(NonZeroUsize);
+
+impl StateId {
+    #[inline]
+    pub fn of<S>(state: &S) -> Self {
+        Self(NonNull::from(state).addr())
+    }
 }
 
-const EMPTY: Frame =
-    Frame { attempt: 0, metered: false, cutoff: Time::NEVER, circuit: 0, bulkhead: 0, notes: Notes::NONE };
-
-/// The attempt number of a frame that only sets a cutoff, outside any attempt.
-const NO_ATTEMPT: u32 = u32::MAX;
-
-/// A frame in parts, since copying a whole one just after writing a part of it stalls the processor.
-struct Top {
-    attempt: Cell<u32>,
-    metered: Cell<bool>,
-    cutoff: Cell<Time>,
-    circuit: Cell<usize>,
-    bulkhead: Cell<usize>,
-    lent_as: Cell<Option<LenderId>>,
-    tokens_used: Cell<u32>,
-}
-
-impl Top {
-    #[inline(always)]
-    fn notes(&self) -> Notes {
-        Notes { lent_as: self.lent_as.get(), tokens_used: self.tokens_used.get() }
-    }
-
-    fn get(&self) -> Frame {
-        Frame {
-            attempt: self.attempt.get(),
-            metered: self.metered.get(),
-            cutoff: self.cutoff.get(),
-            circuit: self.circuit.get(),
-            bulkhead: self.bulkhead.get(),
-            notes: self.notes(),
-        }
-    }
-
-    #[inline(always)]
-    fn set(&self, frame: Frame) {
-        self.attempt.set(frame.attempt);
-        self.metered.set(frame.metered);
-        self.cutoff.set(frame.cutoff);
-        self.circuit.set(frame.circuit);
-        self.bulkhead.set(frame.bulkhead);
-        self.lent_as.set(frame.notes.lent_as);
-        self.tokens_used.set(frame.notes.tokens_used);
-    }
+#[derive(Clone, Copy)]
+struct Entry {
+    frame: Frame,
+    notes: Notes,
+    task: Option<task::Id>,
 }
 
 thread_local! {
     /// The top of the stack stands apart, so that a call that is not nested touches nothing else.
-    static TOP: Top = const {
-        Top {
-            attempt: Cell::new(0),
-            metered: Cell::new(false),
-            cutoff: Cell::new(Time::NEVER),
-            circuit: Cell::new(0),
-            bulkhead: Cell::new(0),
-            lent_as: Cell::new(None),
-            tokens_used: Cell::new(0),
-        }
-    };
-    static BELOW: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
+    static TOP: Cell<Option<Entry>> = const { Cell::new(None) };
+    /// It has no destructor, so that calls can still nest in those of other thread-locals.
+    static BELOW: RefCell<ManuallyDrop<Vec<Entry>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    static FREES_BELOW: FreesBelow = const { FreesBelow };
 }
 
-/// Keeps a frame on the stack, and copies its notes back when dropped.
-pub(super) struct Entered<'a> {
-    notes: &'a mut Notes,
-    nested: bool,
-}
+struct FreesBelow;
 
-#[inline]
-pub(super) fn enter(mut frame: Frame, notes: &mut Notes) -> Entered<'_> {
-    let nested = is_nested();
-    if nested {
-        frame.cutoff = frame.cutoff.min(push_down());
-    }
-    TOP.with(|top| top.set(frame));
-    Entered { notes, nested }
-}
-
-impl Drop for Entered<'_> {
-    #[inline]
+impl Drop for FreesBelow {
     fn drop(&mut self) {
-        *self.notes = TOP.with(Top::notes);
-        if self.nested {
-            pop_up();
-        } else {
-            TOP.with(|top| top.attempt.set(0));
+        BELOW.with_borrow_mut(|below| below.shrink_to_fit());
+    }
+}
+
+/// Runs `code` with the frame on the stack, and copies the notes back, even if it panics.
+#[inline(always)]
+pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> R) -> R {
+    struct Entered<'a> {
+        notes: &'a mut Notes,
+        is_nested: bool,
+    }
+    impl Drop for Entered<'_> {
+        #[inline(always)]
+        fn drop(&mut self) {
+            if let Some(top) = TOP.get() {
+                *self.notes = top.notes;
+            }
+            if self.is_nested { pop() } else { TOP.set(None) }
         }
     }
+
+    let is_nested = is_in_use();
+    if is_nested {
+        push();
+    }
+    let task = task::try_id();
+    TOP.set(Some(Entry { frame, notes: *notes, task }));
+    let _entered = Entered { notes, is_nested };
+    code()
 }
 
 /// Runs `code` as if in a call that ends at `cutoff`. The caller does the cutting.
 #[cfg(feature = "tonic")]
-pub(crate) fn within<R>(cutoff: Time, code: impl FnOnce() -> R) -> R {
-    let mut notes = Notes::NONE;
-    let _entered = enter(Frame { attempt: attempt().unwrap_or(NO_ATTEMPT), cutoff, ..EMPTY }, &mut notes);
-    code()
+pub(crate) fn within<R>(cutoff: Option<Time>, code: impl FnOnce() -> R) -> R {
+    run_in(Frame { cutoff, ..Frame::default() }, &mut Notes::default(), code)
 }
 
 #[cold]
-fn push_down() -> Time {
-    // Fails only while the thread is being torn down.
-    let _ = BELOW.try_with(|below| below.borrow_mut().push(TOP.with(Top::get)));
-    TOP.with(Top::get).cutoff
+fn push() {
+    BELOW.with_borrow_mut(|below| below.extend(TOP.get()));
 }
 
 #[cold]
-fn pop_up() {
-    let below = BELOW.try_with(|below| below.borrow_mut().pop()).ok().flatten();
-    TOP.with(|top| top.set(below.unwrap_or(EMPTY)));
+fn pop() {
+    TOP.set(BELOW.with_borrow_mut(|below| below.pop()));
+    if FREES_BELOW.try_with(|_| ()).is_err() {
+        drop(FreesBelow);
+    }
 }
 
+/// Whether any body is running on this thread. If not, no call can be nested.
 #[inline]
-pub(super) fn is_nested() -> bool {
-    TOP.with(|top| top.attempt.get()) != 0
+pub(super) fn is_in_use() -> bool {
+    TOP.get().is_some()
 }
 
-/// Visits the frames from the innermost outwards, until one gives an answer.
-fn search<R>(mut visit: impl FnMut(&mut Frame) -> Option<R>) -> Option<R> {
-    let mut frame = is_nested().then(|| TOP.with(Top::get))?;
-    let answer = visit(&mut frame);
-    TOP.with(|top| top.set(frame));
-    answer.or_else(|| BELOW.try_with(|below| below.borrow_mut().iter_mut().rev().find_map(visit)).ok()?)
+/// Visits this task's frames from the innermost outwards, until one gives an answer.
+fn search<R>(mut visit: impl FnMut(&Frame, &mut Notes) -> Option<R>) -> Option<R> {
+    let mut top = TOP.get().filter(|top| top.task == task::try_id())?;
+    let answer = visit(&top.frame, &mut top.notes);
+    TOP.set(Some(top));
+    answer.or_else(|| {
+        BELOW.with_borrow_mut(|below| {
+            let mut own = below.iter_mut().rev().take_while(|entry| entry.task == top.task);
+            own.find_map(|entry| visit(&entry.frame, &mut entry.notes))
+        })
+    })
 }
 
-#[inline]
-pub(super) fn holds_circuit(address: usize) -> bool {
-    search(|frame| (frame.circuit == address).then_some(())).is_some()
+pub(super) fn holds_circuit(circuit: StateId) -> bool {
+    search(|frame, _| (frame.circuit == Some(circuit)).then_some(())).is_some()
 }
 
 /// The innermost enclosing attempt that holds this bulkhead.
-pub(super) fn lender(address: usize) -> Option<LenderId> {
-    search(|frame| (frame.bulkhead == address).then(|| *frame.notes.lent_as.get_or_insert_with(LenderId::new)))
+pub(super) fn lender(bulkhead: StateId) -> Option<LenderId> {
+    search(|frame, notes| (frame.bulkhead == Some(bulkhead)).then(|| *notes.lent_as.get_or_insert_with(LenderId::new)))
 }
 
 /// The nearest timeout or deadline of the enclosing attempts.
-pub(super) fn cutoff() -> Time {
-    if is_nested() { TOP.with(Top::get).cutoff } else { Time::NEVER }
+pub(super) fn cutoff() -> Option<Time> {
+    let mut nearest = None;
+    search(|frame, _| {
+        nearest = clock::earliest(nearest, frame.cutoff);
+        None::<()>
+    });
+    nearest
 }
 
 /// The number of the attempt that this code runs in, from 1, or `None` outside a protected body.
@@ -184,7 +161,7 @@ pub(super) fn cutoff() -> Time {
 /// }
 /// ```
 pub fn attempt() -> Option<u32> {
-    is_nested().then(|| TOP.with(Top::get).attempt).filter(|attempt| *attempt != NO_ATTEMPT)
+    search(|frame, _| frame.attempt)
 }
 
 /// The time until the nearest timeout or deadline, an enclosing call's included, or `None` if there is none.
@@ -198,8 +175,7 @@ pub fn attempt() -> Option<u32> {
 /// }
 /// ```
 pub fn remaining() -> Option<Duration> {
-    let cutoff = cutoff();
-    (cutoff != Time::NEVER).then(|| cutoff.since(clock::now()))
+    Some(cutoff()?.since(clock::now()))
 }
 
 /// Says how many tokens this attempt really used, where its `cost` was an estimate. When the attempt ends, the rate
@@ -215,5 +191,5 @@ pub fn remaining() -> Option<Duration> {
 /// }
 /// ```
 pub fn settle_cost(used: u32) {
-    search(|frame| frame.metered.then(|| frame.notes.tokens_used = used));
+    search(|_, notes| notes.tokens_used.as_mut().map(|tokens| *tokens = used));
 }

@@ -1,248 +1,186 @@
-//! Hedging: extra attempts beside the first, all polled by the call's own future.
+//! Drives a call whose attempts overlap. All are polled by the call's own future, and share its one timer.
+//!
+//! An extra attempt changes places with the call's own while it is polled, so it takes the same steps as any other. One
+//! that wins or panics stays there, and the call ends as it would with a single attempt.
 
+use std::mem::swap;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use super::attempts::Runner;
-use super::call::{Call, Phase, Repeat};
-use super::settle::{Ended, Judgement};
-use crate::base::classify::{Health, Verdict};
-use crate::base::event::Event;
-use crate::base::rejection::{Rejection, RejectionKind};
-use crate::mechanism::counters::Counter;
-use crate::runtime::clock::{self, Time};
+use super::attempt::Attempt;
+use super::call::Call;
+use super::decide::{Next, Repeat, Trigger, decide};
+use super::settle::{Classified, Outcome};
+use crate::base::classify::Verdict;
+use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::timer::Timer;
 
-/// A call's extra attempts, once it has any. Other calls neither allocate nor have anything to drop.
-pub(super) struct Kept<Fut>(Option<Box<Hedges<Fut>>>);
-
-impl<Fut> Default for Kept<Fut> {
-    #[inline(always)]
-    fn default() -> Self {
-        Self(None)
-    }
-}
-
-impl<Fut> Drop for Kept<Fut> {
-    /// Dropped in line, the hedges would have every call's destructor save its registers.
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[inline(never)]
-        fn drop_aside<T>(_: T) {}
-        if let Some(hedges) = self.0.take() {
-            drop_aside(hedges);
-        }
-    }
-}
-
-struct Hedges<Fut> {
-    running: Vec<Hedge<Fut>>,
-    started: u32,
-    /// The server has asked for a wait, so no more may start.
-    stopped: bool,
-}
+/// The attempts that run beside a call's own.
+pub(super) struct Hedges<Fut>(Vec<Hedge<Fut>>);
 
 struct Hedge<Fut> {
-    runner: Pin<Box<Runner<Fut>>>,
-    /// It has run, and has not won.
-    futile: bool,
+    body: Pin<Box<Option<Fut>>>,
+    attempt: Attempt,
 }
 
-impl<Fut> Drop for Hedge<Fut> {
-    fn drop(&mut self) {
-        if self.futile {
-            self.runner.call.note_failure(true, clock::now());
-        }
+impl<Fut> Default for Hedges<Fut> {
+    #[inline]
+    fn default() -> Self {
+        Self(Vec::new())
     }
 }
 
-/// One poll of all of a call's attempts. If a hedge's body panics, it makes that attempt the call's own, so that the call
-/// ends as it does when its first attempt panics.
-struct Pass<'a, Fut> {
-    hedges: &'a mut Hedges<Fut>,
-    first: Pin<&'a mut Runner<Fut>>,
+/// Collects the times that the attempts wait for, so that the timer is set once.
+#[derive(Default)]
+struct Agenda {
+    /// Known only once the timer has rung.
+    now: Option<Time>,
+    earliest: Option<Time>,
 }
 
-impl<Fut> Drop for Pass<'_, Fut> {
-    fn drop(&mut self) {
-        if let Some(index) = self.hedges.running.iter().position(|hedge| hedge.runner.call.phase == Phase::Polling) {
-            let mut culprit = self.hedges.running.remove(index);
-            self.hedges.running.clear();
-            self.first.as_mut().stop().give_way_to(culprit.runner.as_mut().stop());
+impl Agenda {
+    fn sleep_until(&mut self, time: Time) -> Poll<()> {
+        if self.now.is_some_and(|now| now >= time) {
+            return Poll::Ready(());
         }
-    }
-}
-
-impl<T, E, Fut: Future<Output = Result<T, E>>> Kept<Fut> {
-    /// Polls all the attempts of a call.
-    #[inline(never)]
-    pub fn poll(
-        &mut self,
-        first: Pin<&mut Runner<Fut>>,
-        cx: &mut Context<'_>,
-        make: impl FnMut() -> Fut,
-        classify: impl FnMut(&Result<T, E>) -> Verdict,
-        reject: impl FnOnce(Rejection) -> E,
-    ) -> Poll<Ended<T, E>> {
-        let mut fresh = Hedges { running: Vec::new(), started: 0, stopped: false };
-        let poll = self.0.as_deref_mut().unwrap_or(&mut fresh).pass(first, cx, make, classify, reject);
-        // With none started, whatever stops hedging also ends the call.
-        if fresh.started > 0 {
-            self.0 = Some(Box::new(fresh));
-        }
-        poll
+        self.earliest = clock::earliest(self.earliest, Some(time));
+        Poll::Pending
     }
 }
 
 impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
-    fn pass(
+    /// Ready with the outcome that ends the call. `body` is that of the call's own attempt.
+    #[inline(never)]
+    pub fn poll(
         &mut self,
-        first: Pin<&mut Runner<Fut>>,
+        call: &mut Call,
+        mut body: Pin<&mut Option<Fut>>,
+        timer: &mut Timer,
         cx: &mut Context<'_>,
         mut make: impl FnMut() -> Fut,
         mut classify: impl FnMut(&Result<T, E>) -> Verdict,
-        reject: impl FnOnce(Rejection) -> E,
-    ) -> Poll<Ended<T, E>> {
-        let Pass { hedges, first } = &mut Pass { hedges: self, first };
-        // Position 0 is the first attempt. A hedge that is admitted in this pass runs in the next, so the task yields.
-        let (mut position, mut last) = (usize::from(first.call.phase == Phase::Idle), hedges.running.len());
-        while position <= last {
-            if position > 0
-                && let Err(refusal) = hedges.running[position - 1].launch()
-            {
-                let retry_after = hedges.running.remove(position - 1).runner.call.retry_after;
-                if hedges.are_all_over(&first.call) {
-                    // Like a retry that is refused after its backoff.
-                    first.as_mut().call().retry_after = retry_after;
-                    return Poll::Ready(first.as_mut().call().settle_last(Err(refusal), classify, reject));
+    ) -> Poll<(Outcome<T, E>, Classified)> {
+        let mut agenda = Agenda::default();
+        loop {
+            let mut running = usize::from(!call.attempt.is_done()) + self.0.len();
+            // Polls the attempt that is in the call, and any that follows it there.
+            let mut poll_one = |call: &mut Call, mut body: Pin<&mut Option<Fut>>| {
+                while !call.attempt.is_done() {
+                    let sleep_until = |time, _: &mut Context<'_>| agenda.sleep_until(time);
+                    let Poll::Ready(outcome) = call.poll_operation(cx, sleep_until, body.as_mut(), &mut make) else {
+                        break;
+                    };
+                    let classified = call.classify(&outcome, &mut classify);
+                    if call.succeed_at_first_try(classified) || call.end_hedged_attempt(classified, running > 1) {
+                        return Some((outcome, classified));
+                    }
+                    running -= usize::from(call.attempt.is_done());
                 }
-                last -= 1;
-                continue;
-            }
-            let mut runner = if position == 0 { first.as_mut() } else { hedges.running[position - 1].runner.as_mut() };
-            let Poll::Ready(outcome) = runner.as_mut().poll(cx, &mut make) else {
-                position += 1;
-                continue;
+                None
             };
-            let judgement = runner.call.judge(&outcome, &mut classify);
-            let hedge = position.checked_sub(1).map(|index| hedges.running.remove(index));
-            if let Some(falls_back) = hedges.settle(first.as_mut(), hedge, judgement, cx) {
-                return Poll::Ready(first.call.ended(outcome, falls_back, reject));
+            let last = poll_one(call, body.as_mut()).or_else(|| {
+                self.0.iter_mut().find_map(|hedge| {
+                    swap(&mut call.attempt, &mut hedge.attempt);
+                    poll_one(call, hedge.body.as_mut()).or_else(|| {
+                        swap(&mut call.attempt, &mut hedge.attempt);
+                        None
+                    })
+                })
+            });
+            if let Some(last) = last {
+                self.abandon_all(call, body);
+                return Poll::Ready(last);
             }
-            if position == 0 { position = 1 } else { last -= 1 }
-        }
-        if first.as_mut().poll_hedge_due(cx).is_ready() {
-            hedges.start(first.as_mut().call(), cx);
-        }
-        Poll::Pending
-    }
+            self.0.retain(|hedge| !hedge.attempt.is_done());
 
-    fn are_all_over(&self, first: &Call) -> bool {
-        first.phase == Phase::Idle && self.running.is_empty()
-    }
-
-    /// Takes the outcome of a hedge, or else of the first attempt. If it ends the call: whether the fallback runs.
-    fn settle(
-        &mut self,
-        mut first: Pin<&mut Runner<Fut>>,
-        mut hedge: Option<Hedge<Fut>>,
-        judgement: Judgement,
-        cx: &mut Context<'_>,
-    ) -> Option<bool> {
-        let verdict = judgement.verdict;
-        if verdict.is_retryable() {
-            hedge.as_mut().map_or(first.as_mut().call(), |hedge| hedge.runner.as_mut().call()).retire(judgement);
-            drop(hedge);
-            let call = first.call();
-            self.stopped |= verdict.hint.is_some();
-            if call.may_repeat(verdict) {
-                self.start(call, cx);
+            if running > 0 && call.next_hedge_at().is_some_and(|due| agenda.sleep_until(due).is_ready()) {
+                self.0.extend(call.start_hedge().map(|attempt| Hedge { body: Box::pin(None), attempt }));
+                agenda.earliest = None;
+                continue;
             }
-            return self.are_all_over(call).then(|| call.finish(judgement));
+            let Some(earliest) = agenda.earliest.take() else { return Poll::Pending };
+            ready!(timer.poll_until(earliest, cx));
+            agenda.now = Some(clock::now());
         }
-
-        self.running.clear();
-        let call = first.stop();
-        if let Some(hedge) = &mut hedge {
-            hedge.futile = verdict.health() == Health::Failure;
-            call.give_way_to(hedge.runner.as_mut().call());
-        }
-        Some(call.conclude(judgement))
-    }
-
-    /// Admits a hedge if it can have everything at once.
-    fn start(&mut self, first: &mut Call, cx: &mut Context<'_>) {
-        let now = clock::now();
-        let max = first.plan().hedge.as_ref().map_or(0, |hedge| hedge.max);
-        let wanted = |hedges: &Self| hedges.started < max && !hedges.stopped;
-        if wanted(self)
-            && let Some(call) = first.hedge(self.started.saturating_add(2), now)
-        {
-            self.started += 1;
-            self.running.push(Hedge { runner: Box::pin(Runner::new(call, None)), futile: false });
-        }
-        first.hedge_at = if wanted(self) { first.hedge_due_after(now) } else { Time::NEVER };
-        // The next pass launches it, and arms the timer for the one after.
-        cx.waker().wake_by_ref();
     }
 }
 
-impl<Fut> Hedge<Fut> {
-    /// Starts the attempt, unless it has started. Since it was admitted, the circuit may have opened.
-    fn launch(&mut self) -> Result<(), RejectionKind> {
-        let call = self.runner.as_mut().call();
-        if call.has_started() {
-            return Ok(());
+impl<Fut> Hedges<Fut> {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Ends the hedges of a call that is being dropped, and leaves it an attempt to be cancelled by.
+    #[cold]
+    pub fn cancel(&mut self, call: &mut Call, body: Pin<&mut Option<Fut>>) {
+        let running = self.0.iter_mut().find(|hedge| !hedge.attempt.is_done());
+        if let Some(hedge) = running.filter(|_| call.attempt.is_done()) {
+            swap(&mut call.attempt, &mut hedge.attempt);
         }
-        let now = clock::now();
-        if now >= call.deadline {
-            return Err(RejectionKind::DeadlineExceeded);
-        }
-        call.take_permits(None)?;
-        call.start(Some(now));
-        call.count(Counter::Hedge);
-        call.emit(|policy| Event::Hedge { policy, attempt: call.attempt });
-        self.futile = true;
-        Ok(())
+        self.abandon_all(call, body);
+    }
+
+    /// Drops every body before any permit, since the swaps may have parted a body from its attempt.
+    fn abandon_all(&mut self, call: &Call, mut body: Pin<&mut Option<Fut>>) {
+        body.set(None);
+        self.0.iter_mut().for_each(|hedge| hedge.body.set(None));
+        self.0.drain(..).for_each(|mut hedge| call.abandon(&mut hedge.attempt));
     }
 }
 
 impl Call {
-    /// When the next hedge is due, or never if the call may have none.
-    #[inline]
-    pub(super) fn hedge_due_after(&self, start: Time) -> Time {
-        let after = self.plan().hedge.as_ref().and_then(|hedge| hedge.after);
-        start.after(after.filter(|_| !self.is_hedge && self.repeat == Repeat::Always))
+    /// `None` if the call may have no more, or its first attempt has yet to start.
+    fn next_hedge_at(&self) -> Option<Time> {
+        let hedge = self.plan().hedge.as_ref()?;
+        let may = self.history.extra_attempts < hedge.max && !self.history.hinted;
+        let last = self.history.last_hedge.or(self.attempt.timing().started)?;
+        last.after(hedge.after.filter(|_| may && self.params.repeat == Repeat::Always))
     }
 
-    /// An extra attempt, already admitted.
-    fn hedge(&mut self, attempt: u32, now: Time) -> Option<Self> {
-        self.mark_eventful();
-        // A half-open circuit refuses calls, so a probe is never hedged.
-        let clear = self.circuit().is_none_or(|circuit| circuit.refuses_nothing());
-        if !clear || now >= self.deadline || self.plan().balance().is_some_and(|balance| balance < 1.0) {
+    /// The hedge that is due, unless it has to be skipped.
+    fn start_hedge(&mut self) -> Option<Attempt> {
+        self.count_as_other_call();
+        self.history.last_hedge = Some(clock::now());
+        let budget_left = self.plan().balance().is_none_or(|balance| balance >= 1.0);
+        let Next::StartAfter(wait) = decide(Trigger::HedgeDue, true, || self.facts(None, budget_left)) else {
             return None;
+        };
+        let mut hedge = self.next_attempt(wait);
+        swap(&mut self.attempt, &mut hedge);
+        let is_admitted = self.reserve_permits();
+        swap(&mut self.attempt, &mut hedge);
+        is_admitted.then_some(hedge)
+    }
+
+    /// Whether the outcome ends the call. If not, the next hedge may have taken the attempt's place.
+    fn end_hedged_attempt(&mut self, classified: Classified, others_running: bool) -> bool {
+        match self.end_attempt(classified, others_running) {
+            Next::Finish(_) => true,
+            Next::AwaitOthers => false,
+            Next::StartAfter(_) => {
+                self.history.last_hedge = Some(clock::now());
+                let per_call_ticket = self.attempt.permits.ticket.filter(|_| !others_running);
+                let is_over = !self.reserve_permits() && !others_running;
+                if is_over {
+                    self.attempt.permits.ticket = per_call_ticket;
+                    self.finish(classified);
+                }
+                is_over
+            }
         }
-        let mut hedge = self.sibling();
-        (hedge.is_hedge, hedge.phase, hedge.attempt) = (true, Phase::Tokens, attempt);
-        hedge.take_permits(None).ok()?;
-        Some(hedge)
     }
 
-    /// Ends an attempt that failed, while the call may go on.
-    fn retire(&mut self, judgement: Judgement) {
-        self.record(judgement);
-        self.note_failure(false, clock::now());
-        self.free_after(judgement);
-        self.phase = Phase::Idle;
-    }
-
-    /// Drops this call's own attempt, and makes the winner's its own.
-    fn give_way_to(&mut self, winner: &mut Self) {
-        // Under `counts = "calls"` no attempt has handed in its ticket, and any one of them stands for the call.
-        let per_call = self.permits.ticket.take_if(|ticket| ticket.is_per_call());
-        self.hand_in_ticket(Health::Unknown);
-        self.abandon_attempt();
-        self.take_over(winner);
-        self.permits.ticket = self.permits.ticket.or(per_call);
+    /// A hedge never waits: it has all its permits at once, or it is as if it had never been planned.
+    fn reserve_permits(&mut self) -> bool {
+        let is_admitted = self.take_permits(None).is_ok();
+        if !is_admitted {
+            // A hedge's ticket is never a probe's, so it needs no handing in.
+            self.attempt.permits.ticket = None;
+            self.attempt.release(&self.params, None);
+            self.attempt.retry_after = OptionalDuration::NONE;
+            self.history.extra_attempts -= 1;
+        }
+        is_admitted
     }
 }

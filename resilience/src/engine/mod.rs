@@ -4,32 +4,37 @@
 //! fallback → deadline → retry or hedge → circuit → rate limit → bulkhead → timeout → body
 //! ```
 //!
-//! A [`Call`] starts from its policy's [`Plan`]. Whoever drives it loops over two steps: poll an attempt, which is
-//! admitted (`admit.rs`) and then runs (`call.rs`), and settle its outcome (`settle.rs`), which frees its permits
-//! (`release.rs`) and ends the call or sets up a retry. The attribute expands to that loop; everything else uses the one
-//! in `attempts.rs`.
+//! A [`Call`] starts from its policy's [`Plan`], and has no futures and no timer. A driver takes each of its attempts
+//! through three steps, and does the waiting in between:
+//!
+//! 1. `admit` takes the attempt's permits, or says how long to wait for them (`admit.rs`).
+//! 2. `enter` runs the body (`call.rs`).
+//! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
+//!
+//! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
 
 mod admit;
-mod attempts;
+mod attempt;
 mod call;
 mod context;
+mod decide;
+mod driver;
 mod hedge;
-mod held;
 #[cfg(test)]
 mod models;
 mod plan;
 mod plan_cell;
-mod release;
 mod settle;
+mod stream;
 
-pub(crate) use attempts::Attempts;
 pub use call::Call;
-pub(crate) use call::Repeat;
 #[cfg(feature = "tonic")]
 pub(crate) use context::within;
 pub use context::{attempt, remaining, settle_cost};
-pub(crate) use held::Held;
+pub(crate) use decide::Repeat;
+pub(crate) use driver::Attempts;
 pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;
+pub(crate) use stream::{Part, StreamGuard};

@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
+use crate::base::key::HashedKey;
+use crate::base::rejection::RejectionKind;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::chaos::Faults;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counters;
-use crate::mechanism::keyed::{Keyed, State};
+use crate::mechanism::keyed::{Choice, Keyed, State};
 use crate::mechanism::latency::Histogram;
 use crate::mechanism::rate_limit::RateLimiter;
 use crate::mechanism::retry::{Allowance, Budget};
@@ -15,6 +17,7 @@ use crate::options::{
     ChaosSettings, Group, HedgeSettings, HttpSettings, Options, PolicySettings, RetrySettings, StreamSettings,
 };
 use crate::runtime::clock;
+use crate::runtime::random::Random;
 use crate::runtime::registry_context::RegistryContext;
 
 /// What a policy keeps while its options change.
@@ -44,13 +47,19 @@ pub(crate) struct Binding<S: State> {
     pub keyed: Arc<Keyed<S>>,
     /// Whether the policy gives it a name, which decides whether keys split it.
     pub named: bool,
-    /// The family's name, for rejections.
+    /// The state's name, for rejections.
     pub name: Arc<str>,
 }
 
 impl<S: State> Binding<S> {
     pub fn new(keyed: Arc<Keyed<S>>, named: bool) -> Self {
         Self { name: Arc::from(&*keyed.name), keyed, named }
+    }
+
+    /// The state for a call that has made this choice, or has no key.
+    #[inline]
+    pub(super) fn state<'a>(&'a self, choice: Option<&'a Choice<S>>) -> &'a S {
+        choice.map_or(&self.keyed.unkeyed, |choice| self.keyed.state(choice))
     }
 }
 
@@ -68,11 +77,12 @@ pub(crate) struct Bindings {
     pub bulkhead: Option<Binding<ConcurrencyLimiter>>,
 }
 
-impl Bindings {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.circuit.is_none() && self.rate_limit.is_none() && self.bulkhead.is_none()
-    }
+/// The states of one key, where keys split them.
+#[derive(Clone)]
+pub(super) struct KeyStates {
+    pub circuit: Choice<CircuitBreaker>,
+    pub rate_limit: Choice<RateLimiter>,
+    pub bulkhead: Choice<ConcurrencyLimiter>,
 }
 
 #[derive(Clone)]
@@ -89,10 +99,8 @@ pub(crate) struct Plan {
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.
     pub undefined: Option<Arc<str>>,
-    /// Whether a call has anything to do as it begins, or an attempt as it starts, beyond taking its permits.
-    pub has_extras: bool,
-    /// Whether it has neither extras nor states, so that a first attempt just runs.
-    pub is_bare: bool,
+    /// Whether a call has anything to do as it begins, beyond taking its permits. All such things read the clock.
+    pub needs_clock: bool,
 }
 
 impl Plan {
@@ -109,21 +117,54 @@ impl Plan {
         if measured {
             account.latency.get_or_init(|| Box::new(Histogram::new()));
         }
-        let has_extras = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
+        let needs_clock = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
         Self {
-            is_bare: !has_extras && states.is_empty(),
             account,
             states,
             allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
-            has_extras,
+            needs_clock,
             undefined: undefined.map(Arc::from),
             policy,
             retry,
             hedge,
             faults,
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn states_of(&self, key: &str) -> KeyStates {
+        #[inline(always)]
+        fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
+            binding.as_ref().map_or(Choice::Unkeyed, |binding| binding.keyed.choose(key, binding.named, max_keys))
+        }
+        let mut buffer = None;
+        let key = HashedKey::new(key, &mut buffer);
+        KeyStates {
+            circuit: choose(&self.states.circuit, key, self.policy.max_keys),
+            rate_limit: choose(&self.states.rate_limit, key, self.policy.max_keys),
+            bulkhead: choose(&self.states.bulkhead, key, self.policy.max_keys),
+        }
+    }
+
+    /// The name that a rejection gives: that of the state which refused the call, or else the policy's.
+    pub(super) fn name_behind(&self, rejection: RejectionKind) -> &Arc<str> {
+        fn name<S: State>(binding: &Option<Binding<S>>) -> Option<&Arc<str>> {
+            binding.as_ref().map(|binding| &binding.name)
+        }
+        let state = match rejection {
+            RejectionKind::CircuitOpen => name(&self.states.circuit),
+            RejectionKind::BulkheadFull => name(&self.states.bulkhead),
+            RejectionKind::RateLimited => name(&self.states.rate_limit),
+            RejectionKind::UnknownPolicy => self.undefined.as_ref().or(name(&self.states.rate_limit)),
+            _ => None,
+        };
+        state.unwrap_or(&self.account.name)
+    }
+
+    pub(super) fn random(&self) -> &Random {
+        &self.account.context.random
     }
 
     /// The balance of the budget, if there is one.

@@ -1,10 +1,10 @@
 //! Hands each call the current plan without a write that threads share, and usually without any atomic write at all.
 //!
 //! A call must keep its plan alive, but one `Arc` cloned by every thread would cost more than the rest of the call. So
-//! each thread has a copy of the plan, its *lane*, and replaces it when it sees that the version has moved on. A call
-//! that ends does not drop its reference but leaves it on the thread as a *spare*, for the next call to take.
+//! each thread has a copy of the plan, and replaces it when it sees that the version has moved on. A call that ends does
+//! not drop its reference but leaves it in the thread's cache, for the next call to take.
 //!
-//! What lingers of retired plans is bounded: one lane for each thread and policy, and each thread's few spares.
+//! What lingers of retired plans is bounded: one copy for each thread and policy, and each thread's small cache.
 
 use std::cell::Cell;
 use std::ops::Deref;
@@ -20,25 +20,25 @@ struct LocalPlan {
     version: u64,
 }
 
-const SPARE_SLOTS: usize = 16;
+const CACHE_SLOTS: usize = 16;
 
 thread_local! {
     /// By version, modulo their number.
-    static SPARES: [Cell<Option<Arc<LocalPlan>>>; SPARE_SLOTS] = const { [const { Cell::new(None) }; SPARE_SLOTS] };
+    static CACHE: [Cell<Option<Arc<LocalPlan>>>; CACHE_SLOTS] = const { [const { Cell::new(None) }; CACHE_SLOTS] };
 }
 
-/// Exchanges `lane` with what is in the version's slot. A thread that is being torn down has no slots.
+/// Exchanges `local` with what is in the version's slot. A thread that is being torn down has no slots.
 #[inline(always)]
-fn swap_spare(version: u64, lane: &mut Option<Arc<LocalPlan>>) {
-    let _ = SPARES.try_with(|spares| *lane = spares[version as usize % SPARE_SLOTS].replace(lane.take()));
+fn swap_cached(version: u64, local: &mut Option<Arc<LocalPlan>>) {
+    let _ = CACHE.try_with(|cache| *local = cache[version as usize % CACHE_SLOTS].replace(local.take()));
 }
 
 /// A call's hold on its plan.
 #[derive(Clone)]
 pub(super) struct PlanRef {
     /// `None` only while it is dropped.
-    lane: Option<Arc<LocalPlan>>,
-    /// The lane's, or older. Reading the lane's own would make each call wait for the last to put its spare back.
+    local: Option<Arc<LocalPlan>>,
+    /// The copy's, or older. Reading the copy's own would make each call wait for the last to put it back.
     version: u64,
 }
 
@@ -47,14 +47,14 @@ impl Deref for PlanRef {
 
     #[inline(always)]
     fn deref(&self) -> &Plan {
-        &self.lane.as_ref().expect("a lease has its lane until it is dropped").plan
+        &self.local.as_ref().expect("it has its plan until it is dropped").plan
     }
 }
 
 impl Drop for PlanRef {
     #[inline(always)]
     fn drop(&mut self) {
-        swap_spare(self.version, &mut self.lane);
+        swap_cached(self.version, &mut self.local);
     }
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct PlanCell {
     version: AtomicU64,
     plan: Mutex<Plan>,
     /// By stripe, which unlike a thread-local is there even while the thread ends.
-    plans: Striped<Mutex<Option<Arc<LocalPlan>>>>,
+    local_plans: Striped<Mutex<Option<Arc<LocalPlan>>>>,
 }
 
 fn next_version() -> u64 {
@@ -73,7 +73,7 @@ fn next_version() -> u64 {
 
 impl PlanCell {
     pub fn new(plan: Plan) -> Self {
-        Self { version: AtomicU64::new(next_version()), plan: Mutex::new(plan), plans: Striped::wide() }
+        Self { version: AtomicU64::new(next_version()), plan: Mutex::new(plan), local_plans: Striped::wide() }
     }
 
     pub fn plan(&self) -> Plan {
@@ -92,37 +92,37 @@ impl PlanCell {
         *current = plan;
         let retired = self.version.swap(next_version(), Ordering::Relaxed);
         drop(current);
-        swap_spare(retired, &mut None);
+        swap_cached(retired, &mut None);
     }
 
     #[inline(always)]
-    pub(super) fn lease(&self) -> PlanRef {
-        let (version, mut spare) = (self.version.load(Ordering::Relaxed), None);
-        swap_spare(version, &mut spare);
-        let lane = match spare {
-            Some(spare) if spare.version == version => spare,
-            other => self.own_lane(version, other),
+    pub(super) fn current(&self) -> PlanRef {
+        let (version, mut cached) = (self.version.load(Ordering::Relaxed), None);
+        swap_cached(version, &mut cached);
+        let local = match cached {
+            Some(cached) if cached.version == version => cached,
+            other => self.local_plan(version, other),
         };
-        PlanRef { lane: Some(lane), version }
+        PlanRef { local: Some(local), version }
     }
 
     #[inline(never)]
-    fn own_lane(&self, version: u64, _evicted: Option<Arc<LocalPlan>>) -> Arc<LocalPlan> {
-        let own = self.plans.get(Stripe::current());
-        if let Some(lane) = own.lock().as_ref().filter(|lane| lane.version == version) {
-            return lane.clone();
+    fn local_plan(&self, version: u64, _evicted: Option<Arc<LocalPlan>>) -> Arc<LocalPlan> {
+        let own = self.local_plans.get(Stripe::current());
+        if let Some(local) = own.lock().as_ref().filter(|local| local.version == version) {
+            return local.clone();
         }
         let plan = self.plan.lock();
-        let lane = Arc::new(LocalPlan { plan: plan.clone(), version: self.version.load(Ordering::Relaxed) });
+        let local = Arc::new(LocalPlan { plan: plan.clone(), version: self.version.load(Ordering::Relaxed) });
         drop(plan);
-        let _retired = own.lock().replace(lane.clone());
-        lane
+        let _retired = own.lock().replace(local.clone());
+        local
     }
 }
 
 impl Drop for PlanCell {
-    /// Other threads' spares are out of reach, but a program with one thread keeps nothing of a policy that is gone.
+    /// Other threads' caches are out of reach, but a program with one thread keeps nothing of a policy that is gone.
     fn drop(&mut self) {
-        swap_spare(self.version.load(Ordering::Relaxed), &mut None);
+        swap_cached(self.version.load(Ordering::Relaxed), &mut None);
     }
 }

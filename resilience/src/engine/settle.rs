@@ -1,29 +1,49 @@
-//! The way out: record the outcome, and decide on a retry.
+//! The way out: an attempt's outcome is recorded, the next step is decided, and its permits are released.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::call::{Call, Phase, Repeat};
-use super::context;
-use super::plan::Binding;
+use super::attempt::{Attempt, State};
+use super::call::Call;
+use super::decide::{Facts, Next, Repeat, Trigger, decide};
 use crate::base::classify::{Health, Verdict};
 use crate::base::event::Event;
 use crate::base::rejection::{Rejection, RejectionKind};
 use crate::mechanism::circuit::Ticket;
-use crate::mechanism::counters::{Counter, StopReason};
-use crate::mechanism::keyed::State;
+use crate::mechanism::counters::Counter;
 use crate::mechanism::retry;
-use crate::options::{DEFAULT_MAX_DELAY, RetrySettings};
-use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::options::DEFAULT_MAX_DELAY;
+use crate::runtime::clock::{self, OptionalDuration};
 
 /// The body's result, or why there is none.
 pub(crate) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
+
+/// An outcome, without the user's types.
+#[derive(Clone, Copy)]
+pub(super) struct Classified {
+    pub verdict: Verdict,
+    /// Why the body has no result.
+    pub rejection: Option<RejectionKind>,
+    pub is_error: bool,
+}
+
+impl Classified {
+    /// An outcome that no fallback can replace.
+    pub fn of(verdict: Verdict) -> Self {
+        Self { verdict, rejection: None, is_error: false }
+    }
+
+    /// Whether it shows the dependency to be overloaded, if it shows anything.
+    fn overloaded(self) -> Option<bool> {
+        let Self { verdict, .. } = self;
+        (!verdict.is_refusal()).then(|| verdict.health() == Health::Failure || verdict.hint.is_some())
+    }
+}
 
 /// How a call ended.
 pub struct Ended<T, E> {
     /// What the caller gets, unless the fallback runs.
     pub result: Result<T, E>,
-    pub(super) falls_back: bool,
+    falls_back: bool,
 }
 
 impl<T, E> Ended<T, E> {
@@ -37,20 +57,8 @@ impl<T, E> Ended<T, E> {
     }
 }
 
-/// An outcome, without the user's types.
-#[derive(Clone, Copy)]
-pub(super) struct Judgement {
-    pub verdict: Verdict,
-    pub refusal: Option<RejectionKind>,
-    pub is_error: bool,
-}
-
-impl Judgement {
-    pub const SUCCESS: Self = Self { verdict: Verdict::success(), refusal: None, is_error: false };
-}
-
 impl Call {
-    /// Takes an attempt's outcome, once its body is dropped. `None` means that the next attempt should be polled.
+    /// Takes an attempt's outcome, once its body is dropped. `None` means that there is to be another attempt.
     #[inline(always)]
     pub fn settle<T, E>(
         &mut self,
@@ -58,12 +66,14 @@ impl Call {
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
     ) -> Option<Ended<T, E>> {
-        let judgement = self.judge(&outcome, classify);
-        let falls_back = if self.succeeds_smoothly(judgement) { false } else { self.retry_or_finish(judgement)? };
-        Some(self.ended(outcome, falls_back, reject))
+        let classified = self.classify(&outcome, classify);
+        if self.succeed_at_first_try(classified) || matches!(self.end_attempt(classified, false), Next::Finish(_)) {
+            return Some(self.ended(outcome, classified, reject));
+        }
+        None
     }
 
-    /// As [`settle`](Self::settle), for a caller that makes only one attempt.
+    /// As [`settle`](Self::settle), for a caller that cannot make another attempt.
     #[inline(always)]
     pub fn settle_last<T, E>(
         &mut self,
@@ -71,250 +81,269 @@ impl Call {
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
     ) -> Ended<T, E> {
-        let falls_back = self.conclude(self.judge(&outcome, classify));
-        self.ended(outcome, falls_back, reject)
+        let classified = self.classify(&outcome, classify);
+        if !self.succeed_at_first_try(classified) {
+            self.end_last_attempt(classified);
+        }
+        self.ended(outcome, classified, reject)
     }
 
     #[inline(always)]
-    pub(super) fn judge<T, E>(
+    pub(super) fn classify<T, E>(
         &self,
         outcome: &Outcome<T, E>,
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
-    ) -> Judgement {
+    ) -> Classified {
         match outcome {
-            Ok(result) => Judgement { verdict: classify(result), refusal: None, is_error: result.is_err() },
-            Err(refusal) => self.judge_refusal(*refusal),
+            Ok(result) => Classified { verdict: classify(result), rejection: None, is_error: result.is_err() },
+            Err(kind) => self.classify_rejection(*kind),
         }
     }
 
     #[inline]
-    pub(super) fn judge_refusal(&self, refusal: RejectionKind) -> Judgement {
-        let verdict = match refusal {
-            _ if !self.has_started() || self.excused => Verdict::refused(),
+    pub(super) fn classify_rejection(&self, kind: RejectionKind) -> Classified {
+        let verdict = match kind {
+            _ if !self.attempt.has_started() || self.history.caller_is_slow => Verdict::refused(),
             RejectionKind::DeadlineExceeded => Verdict::fatal(),
             _ => Verdict::transient(),
         };
-        Judgement { verdict, refusal: Some(refusal), is_error: true }
+        Classified { verdict, rejection: Some(kind), is_error: true }
     }
 
+    /// Ends the call if it is the usual one: a single attempt, which succeeded. It is all that such a call does here.
     #[inline(always)]
-    pub(super) fn ended<T, E>(
-        &self,
-        outcome: Outcome<T, E>,
-        falls_back: bool,
-        reject: impl FnOnce(Rejection) -> E,
-    ) -> Ended<T, E> {
-        Ended { result: outcome.unwrap_or_else(|refusal| Err(reject(self.rejection(refusal)))), falls_back }
-    }
-
-    /// Ends the call if it is the usual one: a single attempt, which succeeded.
-    #[inline(always)]
-    fn succeeds_smoothly(&mut self, judgement: Judgement) -> bool {
-        let smooth =
-            judgement.verdict.is_success() && judgement.verdict.hint.is_none() && !self.eventful && !self.holds;
-        if smooth {
-            self.finish_smoothly();
-        }
-        smooth
-    }
-
-    #[inline]
-    fn finish_smoothly(&mut self) {
-        self.hand_in_ticket(Health::Success);
-        self.free(Some(false));
-        self.count_end(Counter::Smooth);
-        self.phase = Phase::Finished;
-    }
-
-    /// Ends the call with no thought of a retry, and says whether the fallback runs.
-    #[inline(always)]
-    pub(super) fn conclude(&mut self, judgement: Judgement) -> bool {
-        !self.succeeds_smoothly(judgement) && self.record_and_finish(judgement)
-    }
-
-    #[inline(never)]
-    fn record_and_finish(&mut self, judgement: Judgement) -> bool {
-        if self.hold(judgement) {
+    pub(super) fn succeed_at_first_try(&mut self, Classified { verdict, .. }: Classified) -> bool {
+        if !verdict.is_success() || verdict.hint.is_some() || self.history.is_other_call || self.params.streaming {
             return false;
         }
-        self.record(judgement);
-        self.finish(judgement)
+        self.attempt.hand_in_ticket(&self.params, Health::Success);
+        self.attempt.release(&self.params, Some(false));
+        self.count_end(Counter::FirstTrySuccess);
+        true
     }
 
-    /// Whether the fallback runs, or `None` for a retry.
+    /// Ends any other attempt, and with it the call unless another is to start or `others_running`.
     #[inline(never)]
-    fn retry_or_finish(&mut self, judgement: Judgement) -> Option<bool> {
-        if self.hold(judgement) {
-            return Some(false);
+    pub(super) fn end_attempt(&mut self, classified: Classified, others_running: bool) -> Next {
+        let verdict = classified.verdict;
+        if self.begin_streaming(classified) {
+            return Next::Finish(None);
         }
-        self.record(judgement);
-        let wait = self.plan().retry.as_ref().and_then(|retry| self.backoff(retry, judgement.verdict));
-        let Some((now, wait)) = wait else { return Some(self.finish(judgement)) };
+        self.record(classified);
+        let lost = others_running && verdict.is_refusal() && self.attempt.has_started();
+        let failed = verdict.is_retryable() || verdict.health() == Health::Failure;
+        let budget_left = (failed || lost) && self.charge_budget(&self.attempt);
 
-        self.free_after(judgement);
-        self.count(Counter::Retry);
-        self.emit(|policy| Event::Retry { policy, attempt: self.attempt, wait });
-        (self.phase, self.attempt) = (Phase::Failed, self.attempt.saturating_add(1));
-        (self.wake_at, self.last_wait) = (now + wait, OptionalDuration::new(Some(wait)));
-        None
+        let next = decide(Trigger::Ended(verdict), others_running, || self.facts(verdict.hint, budget_left));
+        match next {
+            Next::StartAfter(wait) => self.plan_next_attempt(classified, wait),
+            Next::AwaitOthers => {
+                self.attempt.hand_in_ticket(&self.params, Health::Unknown);
+                self.attempt.release(&self.params, classified.overloaded());
+            }
+            Next::Finish(reason) => {
+                reason.into_iter().for_each(|reason| self.count(Counter::Stopped(reason)));
+                self.finish(classified);
+            }
+        }
+        next
+    }
+
+    #[inline(never)]
+    pub(super) fn end_last_attempt(&mut self, classified: Classified) {
+        if !self.begin_streaming(classified) {
+            self.record(classified);
+            self.finish(classified);
+        }
+    }
+
+    /// Keeps the attempt going, with its permits, if its success is only the first part of a result.
+    fn begin_streaming(&mut self, Classified { verdict, is_error, .. }: Classified) -> bool {
+        let is_running = matches!(self.attempt.state, State::Running(_));
+        let begins = self.params.streaming && is_running && verdict.is_success() && !is_error;
+        if begins {
+            self.heed_hint(verdict);
+            self.attempt.state = State::Streaming(self.attempt.span());
+        }
+        begins
     }
 
     /// Tells the counters, the listeners, the circuit and the rate limit how an attempt went.
-    pub(super) fn record(&mut self, judgement: Judgement) {
-        self.mark_eventful();
-        if let Some(refusal) = judgement.refusal {
-            let (rejection, timed_out) = (|| self.rejection(refusal), refusal.is_timeout());
-            self.emit(|policy| match timed_out {
-                true => Event::TimedOut { policy, rejection: rejection() },
-                false => Event::Rejected { policy, rejection: rejection() },
-            });
-            if timed_out {
+    fn record(&mut self, Classified { verdict, rejection, .. }: Classified) {
+        self.count_as_other_call();
+        match rejection {
+            Some(kind) if kind.is_timeout() => {
                 self.count(Counter::Timeout);
+                self.emit(|policy| Event::TimedOut { policy, rejection: self.rejection(kind) });
             }
+            Some(kind) => self.emit(|policy| Event::Rejected { policy, rejection: self.rejection(kind) }),
+            None => {}
         }
-        if self.has_started() {
+        if self.attempt.has_started() {
             self.count(Counter::Attempt);
-            self.last_failed = judgement.verdict.health() == Health::Failure;
+            self.history.last_failed = verdict.health() == Health::Failure;
         }
-        if !self.permits.ticket.is_some_and(Ticket::is_per_call) {
-            self.hand_in_ticket(judgement.verdict.health());
+        // Under `counts = "calls"` the ticket goes on to the next attempt, and the last hands it in.
+        if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
+            self.attempt.hand_in_ticket(&self.params, verdict.health());
         }
-        self.heed_hint(judgement.verdict);
+        self.heed_hint(verdict);
     }
 
     /// Pauses the rate limit for as long as the server asks.
-    #[inline]
-    pub(super) fn heed_hint(&self, verdict: Verdict) {
-        if let (Some(hint), Some(limit)) = (verdict.hint, self.rate_limit()) {
+    fn heed_hint(&mut self, verdict: Verdict) {
+        let Some(hint) = verdict.hint else { return };
+        self.history.hinted = true;
+        if let Some(limit) = self.params.rate_limit() {
             limit.pause(hint.min(self.plan().retry.as_ref().map_or(DEFAULT_MAX_DELAY, |retry| retry.max_delay)));
         }
     }
 
-    /// The time and the wait before a retry, if there is to be one.
-    fn backoff(&self, retry: &RetrySettings, verdict: Verdict) -> Option<(Time, Duration)> {
-        if !verdict.is_retryable() && verdict.health() != Health::Failure {
-            return None;
-        }
-        let now = clock::now();
-        let affordable = self.note_failure(self.attempt > 1, now);
-        if !verdict.is_retryable() {
-            return None;
-        }
-        let (last, random) = (self.last_wait.get().unwrap_or_default(), &self.plan().account.context.random);
-        let reason = match retry::wait(retry, self.attempt, last, verdict.hint, random) {
-            _ if self.attempt > retry.max => StopReason::Exhausted,
-            _ if !(self.may_repeat(verdict) && (retry.idempotent || verdict.not_sent)) => StopReason::NotRepeatable,
-            _ if self.circuit().is_some_and(|circuit| circuit.is_open()) => StopReason::CircuitOpen,
-            _ if !affordable => StopReason::Budget,
-            None => StopReason::Hint,
-            Some(wait) if now + wait >= self.deadline.min(context::cutoff()) => StopReason::Deadline,
-            Some(wait) => return Some((now, wait)),
+    /// Tells the budget of an attempt that did not help, and says whether it allows another.
+    fn charge_budget(&self, attempt: &Attempt) -> bool {
+        let (policy, is_extra) = (&self.plan().account, attempt.number > 1);
+        let charge = |allowance| policy.budget.fail(allowance, is_extra, policy.counters.calls(), clock::now());
+        self.plan().allowance.is_none_or(charge)
+    }
+
+    pub(super) fn facts(&self, hint: Option<Duration>, budget_left: bool) -> Option<Facts> {
+        let Self { params, history, attempt } = self;
+        let (max, repeat, circuit_blocks, wait) = match (&params.plan.retry, &params.plan.hedge) {
+            (Some(retry), _) => {
+                let last = history.last_backoff.get().unwrap_or_default();
+                let wait = retry::wait(retry, attempt.number, last, hint, params.plan.random());
+                let repeat = if retry.idempotent { Repeat::Always } else { Repeat::IfNotSent };
+                (retry.max, repeat, params.circuit().is_some_and(|circuit| circuit.is_open()), wait)
+            }
+            // A half-open circuit refuses calls, so a probe is never hedged.
+            (_, Some(hedge)) => {
+                let circuit_blocks = params.circuit().is_some_and(|circuit| !circuit.refuses_nothing());
+                (hedge.max, Repeat::Always, circuit_blocks, (!history.hinted).then_some(Duration::ZERO))
+            }
+            (None, None) => return None,
         };
-        self.count(Counter::Stopped(reason));
-        None
+        Some(Facts {
+            attempts_left: max.saturating_sub(history.extra_attempts),
+            repeat: params.repeat.max(repeat),
+            circuit_blocks,
+            budget_left,
+            wait,
+            now: clock::now(),
+            deadline: params.last_moment(),
+        })
     }
 
-    pub(super) fn may_repeat(&self, after: Verdict) -> bool {
-        self.repeat == Repeat::Always || (self.repeat == Repeat::IfNotSent && after.not_sent)
+    /// Puts the next attempt in the place of the one that has failed.
+    fn plan_next_attempt(&mut self, failed: Classified, wait: Duration) {
+        let (per_call_ticket, number) = (self.attempt.permits.ticket.take(), self.attempt.number);
+        self.attempt.release(&self.params, failed.overloaded());
+        self.attempt = self.next_attempt(wait);
+        self.attempt.permits.ticket = per_call_ticket;
+        self.history.last_backoff = OptionalDuration::new(Some(wait));
+        if self.plan().retry.is_some() {
+            self.count(Counter::Retry);
+            self.emit(|policy| Event::Retry { policy, attempt: number, wait });
+        }
     }
 
-    /// Tells the budget of a failure, and says whether it allows another attempt.
-    pub(super) fn note_failure(&self, futile: bool, now: Time) -> bool {
-        let account = &self.plan().account;
-        self.plan()
-            .allowance
-            .is_none_or(|allowance| account.budget.fail(allowance, futile, account.counters.calls(), now))
+    pub(super) fn next_attempt(&mut self, wait: Duration) -> Attempt {
+        self.history.extra_attempts += 1;
+        Attempt::new(self.history.extra_attempts.saturating_add(1), State::Planned(clock::now() + wait))
     }
 
-    /// Ends the call, and says whether the fallback runs.
-    pub(super) fn finish(&mut self, judgement: Judgement) -> bool {
+    /// Ends the call with an outcome that has been recorded.
+    pub(super) fn finish(&mut self, classified: Classified) {
+        let Classified { verdict, rejection, .. } = classified;
         // A call that ends in our own refusal of its retry has still seen the dependency fail.
-        let refused_retry = judgement.verdict == Verdict::refused() && judgement.refusal.is_some() && self.last_failed;
-        self.hand_in_ticket(if refused_retry { Health::Failure } else { judgement.verdict.health() });
-        self.free_after(judgement);
-        self.phase = Phase::Finished;
-        self.count_end(match judgement.refusal {
-            Some(refusal) => Counter::Rejected(refusal),
-            None if judgement.verdict.is_success() => Counter::Succeeded,
+        let refused_retry = verdict.is_refusal() && rejection.is_some() && self.history.last_failed;
+        self.attempt.hand_in_ticket(&self.params, if refused_retry { Health::Failure } else { verdict.health() });
+        self.attempt.release(&self.params, classified.overloaded());
+        self.count_end(match rejection {
+            Some(kind) => Counter::Rejected(kind),
+            None if verdict.is_success() => Counter::Succeeded,
             None => Counter::Failed,
         });
-        let falls_back = self.has_fallback && judgement.is_error && judgement.verdict.falls_back();
-        if falls_back {
-            self.note_fallback();
+        if self.falls_back(classified) {
+            self.count_fallback();
         }
-        falls_back
     }
 
-    /// Counts the call by its outcome. Each call comes here once.
+    #[inline]
+    fn falls_back(&self, Classified { verdict, is_error, .. }: Classified) -> bool {
+        is_error && self.params.has_fallback && verdict.falls_back()
+    }
+
+    /// What the caller gets from a call that is over.
+    #[inline(always)]
+    pub(super) fn ended<T, E>(
+        &self,
+        outcome: Outcome<T, E>,
+        classified: Classified,
+        reject: impl FnOnce(Rejection) -> E,
+    ) -> Ended<T, E> {
+        let result = outcome.unwrap_or_else(|kind| Err(reject(self.rejection(kind))));
+        Ended { result, falls_back: self.falls_back(classified) }
+    }
+
+    #[inline(never)]
+    pub(super) fn rejection(&self, kind: RejectionKind) -> Rejection {
+        Rejection::new(kind, self.plan().name_behind(kind).clone(), self.attempt.retry_after.get())
+    }
+
+    /// Ends a call that is dropped before its end.
+    #[cold]
+    pub(super) fn cancel(&mut self) {
+        match self.attempt.state {
+            State::New => {}
+            _ if self.attempt.in_body => self.end_last_attempt(Classified::of(Verdict::fatal())),
+            // A reader that stops at the last item it needs must still be able to close a circuit.
+            State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
+            _ => {
+                self.count_as_other_call();
+                let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
+                // It says nothing of the dependency's health, but it may have been slow.
+                if let Some(ticket) = attempt.permits.ticket.take() {
+                    attempt.report(&self.params, ticket, Health::Unknown, true);
+                }
+                self.abandon(&mut attempt);
+                self.count_end(Counter::Cancelled);
+            }
+        }
+    }
+
+    /// Releases an attempt that will have no outcome.
+    pub(super) fn abandon(&self, attempt: &mut Attempt) {
+        if attempt.has_started() {
+            self.count(Counter::Attempt);
+            if self.plan().hedge.is_some() && attempt.number > 1 {
+                self.charge_budget(attempt);
+            }
+        }
+        attempt.leave_queue(&self.params);
+        attempt.hand_in_ticket(&self.params, Health::Unknown);
+        attempt.release(&self.params, None);
+    }
+
+    /// Each call comes here once.
     #[inline(always)]
     fn count_end(&self, outcome: Counter) {
         self.count(outcome);
-        if self.began != Time::NEVER {
-            self.note_latency();
+        if let Some(began) = self.history.began
+            && let Some(histogram) = self.plan().account.latency.get()
+        {
+            histogram.add_since(began);
         }
     }
 
-    #[inline(never)]
-    fn note_latency(&self) {
-        if let Some(histogram) = self.plan().account.latency.get() {
-            histogram.add(clock::now().since(self.began));
+    pub(super) fn count_as_other_call(&mut self) {
+        // Only the budget reads this count.
+        if !std::mem::replace(&mut self.history.is_other_call, true) && self.plan().allowance.is_some() {
+            self.count(Counter::OtherCall);
         }
     }
 
-    /// Tells the counters and the listeners that the fallback runs.
-    pub(crate) fn note_fallback(&self) {
+    pub(crate) fn count_fallback(&self) {
         self.count(Counter::Fallback);
         self.emit(|policy| Event::Fallback { policy });
-    }
-
-    /// Ends a call that is dropped before its result. Only a panic in its body is the dependency's fault.
-    #[cold]
-    pub(super) fn cancel(&mut self) {
-        match self.phase {
-            Phase::New => {}
-            Phase::Polling => {
-                self.conclude(Judgement { verdict: Verdict::fatal(), refusal: None, is_error: false });
-            }
-            _ => {
-                self.mark_eventful();
-                if let Some(ticket) = self.permits.ticket.take() {
-                    // A call that is dropped may have been slow. A hedge's loser says nothing at all.
-                    self.report(ticket, Health::Unknown, !self.is_hedge);
-                }
-                self.abandon_attempt();
-                if !self.is_hedge {
-                    self.count_end(Counter::Cancelled);
-                }
-            }
-        }
-    }
-
-    pub(super) fn mark_eventful(&mut self) {
-        // Only the budget reads this count.
-        if !std::mem::replace(&mut self.eventful, true) && self.plan().allowance.is_some() {
-            self.count(Counter::Eventful);
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
-        let account = &self.plan().account;
-        account.context.events.emit_with(|| event(account.name.clone()));
-    }
-
-    #[inline(never)]
-    pub(super) fn rejection(&self, refusal: RejectionKind) -> Rejection {
-        fn name<S: State>(binding: &Option<Binding<S>>) -> Option<&Arc<str>> {
-            binding.as_ref().map(|binding| &binding.name)
-        }
-        let plan = self.plan();
-        let culprit = match refusal {
-            RejectionKind::CircuitOpen => name(&plan.states.circuit),
-            RejectionKind::BulkheadFull => name(&plan.states.bulkhead),
-            RejectionKind::RateLimited => name(&plan.states.rate_limit),
-            RejectionKind::UnknownPolicy => plan.undefined.as_ref().or(name(&plan.states.rate_limit)),
-            _ => None,
-        };
-        Rejection::new(refusal, culprit.unwrap_or(&plan.account.name).clone(), self.retry_after.get())
     }
 }

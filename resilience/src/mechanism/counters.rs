@@ -42,10 +42,10 @@ impl StopReason {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
-    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt` and `Eventful` in one write.
-    Smooth,
+    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt` and `OtherCall` in one write.
+    FirstTrySuccess,
     /// Any other call, counted as soon as it is known to be one.
-    Eventful,
+    OtherCall,
     Succeeded,
     Failed,
     Cancelled,
@@ -66,8 +66,8 @@ impl Counter {
     #[inline]
     fn index(self) -> usize {
         match self {
-            Self::Smooth => 0,
-            Self::Eventful => 1,
+            Self::FirstTrySuccess => 0,
+            Self::OtherCall => 1,
             Self::Succeeded => 2,
             Self::Failed => 3,
             Self::Cancelled => 4,
@@ -88,7 +88,7 @@ pub(crate) struct Counters {
     id: u64,
 }
 
-/// A tally's sums at one moment.
+/// The counters' sums at one moment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Totals {
     counts: [u64; COUNTERS],
@@ -122,7 +122,7 @@ impl Counters {
 
     /// The calls that the budget may count on.
     pub fn calls(&self) -> u64 {
-        self.sum(Counter::Smooth.index()) + self.sum(Counter::Eventful.index())
+        self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherCall.index())
     }
 
     pub fn totals(&self) -> Totals {
@@ -132,7 +132,8 @@ impl Counters {
 
 impl Totals {
     pub fn get(&self, counter: Counter) -> u64 {
-        let smooth = matches!(counter, Counter::Succeeded | Counter::Attempt);
-        self.counts[counter.index()] + if smooth { self.counts[Counter::Smooth.index()] } else { 0 }
+        let includes_first_tries = matches!(counter, Counter::Succeeded | Counter::Attempt);
+        self.counts[counter.index()]
+            + if includes_first_tries { self.counts[Counter::FirstTrySuccess.index()] } else { 0 }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use crate::runtime::clock::{self, Time};
 use crate::runtime::sync::{Stripe, Striped};
 
 /// With the last bucket and the sum, a stripe fills 128 bytes.
@@ -19,11 +20,13 @@ impl Histogram {
         Self(Striped::wide())
     }
 
-    pub fn add(&self, latency: Duration) {
+    #[inline(never)]
+    pub fn add_since(&self, began: Time) {
+        let latency = clock::now().since(began);
         let bucket = BOUNDS_IN_MILLIS.partition_point(|&bound| Duration::from_millis(bound) < latency);
         let stripe = self.0.get(Stripe::current());
         stripe[bucket].fetch_add(1, Ordering::Relaxed);
-        stripe[SUM].fetch_add((crate::runtime::clock::nanos(latency) + 500) / 1_000, Ordering::Relaxed);
+        stripe[SUM].fetch_add((clock::nanos(latency) + 500) / 1_000, Ordering::Relaxed);
     }
 
     pub fn read(&self) -> Latency {

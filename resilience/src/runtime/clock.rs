@@ -17,7 +17,6 @@ impl Time {
     /// The ends of a range that has none.
     pub(crate) const MIN: Self = Self(NonZeroU64::MIN);
     pub(crate) const MAX: Self = Self(NonZeroU64::MAX);
-    pub(crate) const NEVER: Self = Self::MAX;
 
     /// Leaves room below for a paused clock that lags behind the real one.
     const BASE: u64 = 1 << 60;
@@ -38,10 +37,9 @@ impl Time {
         Duration::from_nanos(self.as_nanos().saturating_sub(earlier.as_nanos()))
     }
 
-    /// This much later, or never.
     #[inline]
-    pub(crate) fn after(self, span: Option<Duration>) -> Self {
-        span.map_or(Self::NEVER, |span| self + span)
+    pub(crate) fn after(self, span: Option<Duration>) -> Option<Self> {
+        span.map(|span| self + span)
     }
 
     pub(crate) fn instant(self) -> Instant {
@@ -81,20 +79,20 @@ pub(crate) fn millis(span: Duration) -> u64 {
 }
 
 /// An optional duration in one word. It is cut as by [`nanos`].
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct OptionalDuration(u64);
+#[derive(Clone, Copy, Default)]
+pub(crate) struct OptionalDuration(Option<NonZeroU64>);
 
 impl OptionalDuration {
-    pub const NONE: Self = Self(u64::MAX);
+    pub const NONE: Self = Self(None);
 
     #[inline]
     pub fn new(span: Option<Duration>) -> Self {
-        span.map_or(Self::NONE, |span| Self(nanos(span)))
+        Self(span.map(|span| NonZeroU64::MIN.saturating_add(nanos(span))))
     }
 
     #[inline]
     pub fn get(self) -> Option<Duration> {
-        (self != Self::NONE).then(|| Duration::from_nanos(self.0))
+        self.0.map(|one_more| Duration::from_nanos(one_more.get() - 1))
     }
 }
 
@@ -107,10 +105,16 @@ pub(crate) fn now() -> Time {
     if may_be_paused() { Time::of(Instant::now()) } else { system::now() }
 }
 
-/// This much from now, or never, which costs no reading of the clock.
+/// This much from now. Without a span it does not read the clock.
 #[inline]
-pub(crate) fn after(span: Option<Duration>) -> Time {
-    span.map_or(Time::NEVER, |span| now() + span)
+pub(crate) fn after(span: Option<Duration>) -> Option<Time> {
+    span.map(|span| now() + span)
+}
+
+/// The earlier of two limits, either of which may be absent.
+#[inline]
+pub(crate) fn earliest(one: Option<Time>, other: Option<Time>) -> Option<Time> {
+    one.zip(other).map(|(one, other)| one.min(other)).or(one).or(other)
 }
 
 /// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.

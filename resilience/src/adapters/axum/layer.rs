@@ -14,11 +14,11 @@ use tower_service::Service;
 
 use super::failure::{Failure, Judged};
 use super::routes::Routes;
-use crate::adapters::http::{HeldBody, Upload, falls_back, read_extensions};
+use crate::adapters::http::{GuardedBody, Upload, fall_back, read_extensions};
 use crate::api::policy::Policy;
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Call, Held, Outcome, Repeat};
+use crate::engine::{Call, Outcome, Repeat, StreamGuard};
 
 /// Runs handlers under policies, and answers a refused request as a [`Failure`] does.
 ///
@@ -90,10 +90,10 @@ impl PolicyLayer {
                 Err(unreadable) => return Ok(unreadable.into_response()),
             };
             let mut call = policy.plans.call();
-            call.set_repeat(Repeat::Never);
+            call.limit_repeats(Repeat::Never);
             read_extensions(&mut call, request.extensions());
             if self.holds_body {
-                call.set_hold();
+                call.set_streaming();
             }
             let upload = watch(request.body_mut());
             let run = async { Ok(handler.call(request).await.into_response()) };
@@ -118,16 +118,16 @@ impl PolicyLayer {
             }),
             _ => Verdict::transient(),
         };
-        call.set_excused(outcome.is_err() && upload.is_late());
+        call.set_caller_is_slow(outcome.is_err() && upload.is_late());
         let result = call.settle_last(outcome, |_| verdict, |rejection| rejection).result;
 
-        if let Some(fallback) = self.fallback.as_ref().filter(|_| falls_back(result.as_ref().map(Response::status))) {
-            call.note_fallback();
-            return fallback();
+        let outcome = result.as_ref().map(Response::status).map_err(|rejection| Some(rejection.kind()));
+        if let Some(response) = self.fallback.as_ref().and_then(|fallback| fall_back(call, outcome, || fallback())) {
+            return response;
         }
-        match (result, Held::take(call)) {
+        match (result, StreamGuard::take(call)) {
             (Ok(response), None) => response,
-            (Ok(response), Some(held)) => response.map(|body| Body::new(HeldBody::new(body, held, upload))),
+            (Ok(response), Some(guard)) => response.map(|body| Body::new(GuardedBody::new(body, guard, upload))),
             (Err(rejection), _) => Failure::from(rejection).service(service).into_response(),
         }
     }

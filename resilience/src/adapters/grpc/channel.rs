@@ -19,7 +19,7 @@ use crate::adapters::http::Upload;
 use crate::adapters::tower::Attempt;
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
-use crate::engine::{Attempts, Held, Repeat, remaining};
+use crate::engine::{Attempts, Repeat, StreamGuard, remaining};
 use crate::runtime::clock::{self, Time};
 
 /// Runs every call of a client under a policy: `OrdersClient::new(ChannelLayer::new(policy).layer(channel))`.
@@ -71,11 +71,11 @@ where
     fn call(&mut self, request: Request<Body>) -> ChannelFuture<S> {
         let mut call = self.policy.plans.call();
         let plan = call.plan();
-        let deadline = timeout::deadline(request.headers()).min(clock::after(plan.policy.deadline));
+        let deadline = clock::earliest(timeout::deadline(request.headers()), clock::after(plan.policy.deadline));
         let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
         let (lender, upload) = Lender::new(request, plan.repeats());
-        call.set_repeat(Repeat::IfNotSent);
-        call.set_hold();
+        call.limit_repeats(Repeat::IfNotSent);
+        call.set_streaming();
         call.end_by(deadline);
         ChannelFuture {
             attempts: Attempts::new(call, None),
@@ -89,18 +89,18 @@ where
 
 /// The limits on the whole response. In an attempt, `remaining` may be `first_item`, which only limits the head.
 struct Limits {
-    deadline: Time,
+    deadline: Option<Time>,
     timeout: Option<Duration>,
-    attempt_ends: Time,
+    attempt_ends: Option<Time>,
 }
 
 impl Limits {
     /// Starts an attempt's time, and tells the server of it or of the enclosing call's, whichever is less.
     fn announce(&mut self, request: &mut Request<Body>, enclosing: Option<Duration>) {
-        if self.deadline != Time::NEVER || self.timeout.or(enclosing).is_some() {
-            let now = clock::now();
-            self.attempt_ends = self.deadline.min(now.after(self.timeout));
-            timeout::write(request.headers_mut(), self.attempt_ends.min(now.after(enclosing)).since(now));
+        self.attempt_ends = clock::earliest(self.deadline, clock::after(self.timeout));
+        let left = self.attempt_ends.map(|ends| ends.since(clock::now()));
+        if let Some(left) = left.into_iter().chain(enclosing).min() {
+            timeout::write(request.headers_mut(), left);
         }
     }
 }
@@ -133,15 +133,15 @@ where
         };
         let classify =
             |head: &Result<Response<B>, Status>| this.upload.judge_response(judge(head, &mut this.lender.borrow_mut()));
-        this.attempts.as_mut().call().set_excused(this.upload.is_late());
+        this.attempts.as_mut().call().set_caller_is_slow(this.upload.is_late());
         let response = ready!(this.attempts.as_mut().poll(cx, start, classify, Status::from)).result?;
 
         let call = this.attempts.call();
         call.end_by(this.limits.attempt_ends);
         // A head with a status is the whole response.
-        let held = Held::take(call).filter(|_| !response.headers().contains_key(status::HEADER));
+        let guard = StreamGuard::take(call).filter(|_| !response.headers().contains_key(status::HEADER));
         let upload = std::mem::take(this.upload);
-        Poll::Ready(Ok(response.map(|body| ResponseBody::new(body, held, upload))))
+        Poll::Ready(Ok(response.map(|body| ResponseBody::new(body, guard, upload))))
     }
 }
 

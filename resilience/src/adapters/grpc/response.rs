@@ -10,24 +10,24 @@ use tonic::Status;
 use super::{BoxError, status};
 use crate::adapters::http::Upload;
 use crate::base::classify::{Classify, Verdict};
-use crate::engine::Held;
+use crate::engine::{Part, StreamGuard};
 
 pin_project! {
     /// The body of a [`PolicyChannel`](super::PolicyChannel)'s response. It holds the call's slot until it ends or is
     /// dropped.
     pub struct ResponseBody<B> {
-        // `None` once it is cut short.
+        // `None` once the guard has ended the call.
         #[pin]
         body: Option<B>,
-        // `None` once the call has its verdict.
-        held: Option<Held>,
+        // `None` if the response's head ended the call.
+        guard: Option<StreamGuard>,
         upload: Upload,
     }
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn new(body: B, held: Option<Held>, upload: Upload) -> Self {
-        Self { body: Some(body), held, upload }
+    pub(super) fn new(body: B, guard: Option<StreamGuard>, upload: Upload) -> Self {
+        Self { body: Some(body), guard, upload }
     }
 }
 
@@ -36,31 +36,25 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Error = Status;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, Status>>> {
-        let mut this = self.project();
-        let Some(body) = this.body.as_mut().as_pin_mut() else { return Poll::Ready(None) };
-        let next = |cx: &mut Context<'_>| body.poll_frame(cx).map_err(|error| Status::from_error(error.into()));
-        let Some(held) = this.held else { return next(cx) };
-
-        let polled = ready!(held.poll(cx, next));
-        let is_late = polled.is_err() && this.upload.is_late();
-        let frame = match polled {
-            Ok(frame) => {
-                let Some(verdict) = final_verdict(&frame) else { return Poll::Ready(frame) };
-                held.finish(this.upload.judge_response(verdict));
-                frame
-            }
-            Err(cut) => {
-                this.body.set(None);
-                held.set_excused(is_late);
-                Some(Err(held.cut(cut).into()))
-            }
+        let this = self.project();
+        let poll_frame = |body: Pin<&mut B>, cx: &mut Context<'_>| {
+            body.poll_frame(cx).map_err(|error| Status::from_error(error.into()))
         };
-        *this.held = None;
-        Poll::Ready(frame)
+        let Some(guard) = this.guard else {
+            return this.body.as_pin_mut().map_or(Poll::Ready(None), |body| poll_frame(body, cx));
+        };
+        let next = |body: Pin<&mut B>, cx: &mut Context<'_>| {
+            poll_frame(body, cx).map(|frame| match final_verdict(&frame) {
+                Some(verdict) => Part::Last(frame, this.upload.judge_response(verdict)),
+                None => Part::More(frame),
+            })
+        };
+        let part = ready!(guard.poll_next(cx, this.body, next, || this.upload.is_late()));
+        Poll::Ready(part.and_then(|part| part.unwrap_or_else(|rejection| Some(Err(rejection.into())))))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.held.is_none() && self.body.as_ref().is_none_or(B::is_end_stream)
+        self.body.as_ref().is_none_or(|body| self.guard.is_none() && body.is_end_stream())
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -70,7 +70,7 @@ pin_project! {
         #[pin]
         handler: F,
         timer: Timer,
-        deadline: Time,
+        deadline: Option<Time>,
     }
 }
 
@@ -82,7 +82,8 @@ impl<F: Future<Output = Result<Response<Out>, E>>, Out: Default, E> Future for D
         if let Poll::Ready(response) = within(*this.deadline, || this.handler.poll(cx)) {
             return Poll::Ready(response);
         }
-        ready!(this.timer.poll_until(*this.deadline, cx));
+        let Some(deadline) = *this.deadline else { return Poll::Pending };
+        ready!(this.timer.poll_until(deadline, cx));
         Poll::Ready(Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http()))
     }
 }

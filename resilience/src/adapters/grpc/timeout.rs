@@ -33,7 +33,7 @@ pub(super) fn is_up() -> bool {
 }
 
 /// When a request that starts now is to end.
-pub(super) fn deadline(headers: &HeaderMap) -> Time {
+pub(super) fn deadline(headers: &HeaderMap) -> Option<Time> {
     clock::after(read(headers))
 }
 

@@ -12,7 +12,7 @@
 // Each adapter uses a part of this.
 #![cfg_attr(not(all(feature = "axum", feature = "reqwest")), allow(dead_code, unused_imports))]
 
-mod held;
+mod guarded_body;
 mod replay;
 mod rules;
 mod upload;
@@ -21,9 +21,9 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-pub(crate) use held::HeldBody;
+pub(crate) use guarded_body::GuardedBody;
 pub(crate) use replay::Replay;
-pub(crate) use rules::{DEFAULT_RULES, falls_back};
+pub(crate) use rules::{DEFAULT_RULES, fall_back};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 
 use crate::engine::Call;

@@ -11,11 +11,11 @@ use reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next, Result};
 
 use super::errors::keep_only_origin;
 use super::requests::{RequestCopy, next_request, origin};
-use crate::adapters::http::{HeldBody, Upload, falls_back, read_extensions};
+use crate::adapters::http::{GuardedBody, Upload, fall_back, read_extensions};
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, Held, Repeat};
+use crate::engine::{Attempts, Call, Repeat, StreamGuard};
 use crate::options::HttpSettings;
 
 /// A [reqwest-middleware](https://docs.rs/reqwest-middleware) middleware that runs each request under a policy.
@@ -92,14 +92,14 @@ impl PolicyMiddleware {
             call.set_key(&origin(request.url()));
         }
         if self.holds_body {
-            call.set_hold();
+            call.set_streaming();
         }
         let plan = call.plan();
         let limit = plan.repeats().then_some(plan.http.replay_limit)?;
         if plan.http.is_safe_to_repeat(request.method(), request.headers()) {
             return Some(limit);
         }
-        call.set_repeat(Repeat::IfNotSent);
+        call.limit_repeats(Repeat::IfNotSent);
         (!self.may_redirect).then_some(limit)
     }
 }
@@ -136,19 +136,18 @@ impl Exchange<'_> {
 
     /// What the caller gets.
     fn finish(&mut self, call: &mut Call, result: Result<Response>) -> Result<Response> {
-        let covered = || match &result {
-            Ok(response) => falls_back(Ok(response.status())),
-            Err(error) => Rejection::find(error).is_some_and(|rejection| falls_back(Err(&rejection))),
-        };
-        if let Some((fallback, url)) = self.middleware.fallback.as_ref().zip(self.url.take()).filter(|_| covered()) {
-            call.note_fallback();
-            return Ok(response_from(*url, fallback()));
+        if let Some((fallback, url)) = self.middleware.fallback.as_ref().zip(self.url.take()) {
+            let kind = |error| Rejection::find(error).map(|rejection| rejection.kind());
+            let outcome = result.as_ref().map(Response::status).map_err(|error| kind(error));
+            if let Some(response) = fall_back(call, outcome, || fallback()) {
+                return Ok(response_from(*url, response));
+            }
         }
-        match (result, Held::take(call)) {
+        match (result, StreamGuard::take(call)) {
             (Ok(response), None) => Ok(response),
-            (Ok(response), Some(held)) => {
+            (Ok(response), Some(guard)) => {
                 let url = response.url().clone();
-                let hold = |body| Body::wrap(HeldBody::new(body, held, self.upload.clone()));
+                let hold = |body| Body::wrap(GuardedBody::new(body, guard, self.upload.clone()));
                 Ok(response_from(url, http::Response::<Body>::from(response).map(hold)))
             }
             (Err(mut error), _) => {
@@ -167,7 +166,7 @@ impl Exchange<'_> {
         };
         let mut attempts = pin!(Attempts::new(call, None));
         let ended = poll_fn(|cx| {
-            attempts.as_mut().call().set_excused(self.upload.is_late());
+            attempts.as_mut().call().set_caller_is_slow(self.upload.is_late());
             attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, result), Error::middleware)
         });
         let result = ended.await.result;
@@ -197,7 +196,7 @@ impl Middleware for PolicyMiddleware {
             url: self.fallback.as_ref().map(|_| Box::new(request.url().clone())),
         };
         if exchange.spare.is_none() {
-            call.set_repeat(Repeat::Never);
+            call.limit_repeats(Repeat::Never);
         }
         if call.plan().hedge.is_some() {
             return Box::pin(exchange.hedge(call, request, extensions, next));
@@ -217,7 +216,7 @@ impl Middleware for PolicyMiddleware {
                     call.settle_last::<(), ()>(Ok(Ok(())), |_| verdict, drop);
                     return result;
                 }
-                call.set_excused(outcome.is_err() && exchange.upload.is_late());
+                call.set_caller_is_slow(outcome.is_err() && exchange.upload.is_late());
                 if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {
                     return exchange.finish(&mut call, ended.result);
                 }

@@ -52,7 +52,7 @@ impl<Req> Rules<Req> {
         }
         let repeats = call.plan().repeats();
         let copy = self.copy.filter(|_| repeats && self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
-        call.set_repeat(if copy.is_some() { Repeat::Always } else { Repeat::Never });
+        call.limit_repeats(if copy.is_some() { Repeat::Always } else { Repeat::Never });
         copy
     }
 }

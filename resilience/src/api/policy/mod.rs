@@ -14,7 +14,7 @@ pub use hooks::{ByClassify, ByFrom, NoFallback, Once, WithFallback};
 #[cfg(feature = "tower")]
 pub(crate) use hooks::{Classifier, Rejecter};
 pub use run::Run;
-pub use stream::RunStream;
+pub use stream::{RunStream, WithFallbackStream};
 
 use crate::engine::{Attempts, PlanCell, Repeat};
 use crate::registry::Registry;
@@ -75,7 +75,7 @@ impl Policy {
         Fut: Future<Output = Result<T, E>>,
     {
         let mut call = self.plans.call();
-        call.set_repeat(Repeat::Never);
+        call.limit_repeats(Repeat::Never);
         Run::new(Attempts::new(call, Some(future)), Once(PhantomData))
     }
 

@@ -6,15 +6,15 @@ use std::task::{Context, Poll, ready};
 use futures_core::{FusedStream, Stream};
 use pin_project_lite::pin_project;
 
-use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Operation, Rejecter};
+use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, Held};
+use crate::engine::{Attempts, Call, Part, StreamGuard};
 
 pin_project! {
     /// The stream of [`Policy::stream`](crate::Policy::stream). It ends after its first error.
     #[must_use = "a stream does nothing until it is polled"]
-    pub struct RunStream<F, C = ByClassify, R = ByFrom>
+    pub struct RunStream<F, C = ByClassify, R = ByFrom, H = NoFallback>
     where
         F: Operation,
     {
@@ -23,6 +23,8 @@ pin_project! {
         open: F,
         classify: C,
         reject: R,
+        #[pin]
+        fallback: H,
     }
 }
 
@@ -30,8 +32,50 @@ pin_project! {
     #[project = StageView]
     enum Stage<Fut, S> {
         Opening { #[pin] attempts: Attempts<FirstItem<Fut, S>> },
-        Flowing { stream: Option<Pin<Box<S>>>, held: Held },
+        Flowing { stream: Option<Pin<Box<S>>>, guard: StreamGuard },
+        FallingBack,
         Ended,
+    }
+}
+
+pin_project! {
+    /// Marks a stream with a fallback.
+    pub struct WithFallbackStream<G, Fut, S, E> {
+        #[pin]
+        opening: WithFallback<G, Fut, S, E>,
+        #[pin]
+        stream: Option<S>,
+    }
+}
+
+pub trait StreamFallback<T, E> {
+    /// Starts the fallback, or gives the error back.
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<T, E>>>;
+}
+
+impl<T, E> StreamFallback<T, E> for NoFallback {
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E> {
+        Err(error)
+    }
+
+    fn poll_next(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<T, E>>> {
+        Poll::Ready(None)
+    }
+}
+
+impl<G, Fut, S: Stream<Item = Result<T, E>>, T, E> StreamFallback<T, E> for WithFallbackStream<G, Fut, S, E> {
+    fn start(self: Pin<&mut Self>, error: E) -> Result<(), E> {
+        self.project().opening.start(error)
+    }
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<T, E>>> {
+        let mut this = self.project();
+        if this.stream.is_none() {
+            this.stream.set(Some(ready!(this.opening.poll(cx).unwrap_or(Poll::Pending))?));
+        }
+        this.stream.as_pin_mut().map_or(Poll::Ready(None), |stream| stream.poll_next(cx))
     }
 }
 
@@ -65,13 +109,13 @@ where
 
 impl<F: Operation> RunStream<F> {
     pub(super) fn new(mut call: Call, open: F) -> Self {
-        call.set_hold();
+        call.set_streaming();
         let stage = Stage::Opening { attempts: Attempts::new(call, None) };
-        Self { stage, open, classify: ByClassify, reject: ByFrom }
+        Self { stage, open, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
     }
 }
 
-impl<F: Operation<Error = E>, E, C, R> RunStream<F, C, R> {
+impl<F: Operation<Error = E>, E, C, R, H> RunStream<F, C, R, H> {
     /// As [`Run::key`](super::Run::key).
     pub fn key(self, key: impl AsRef<str>) -> Self {
         self.set(|call| call.set_key(key.as_ref()))
@@ -90,27 +134,55 @@ impl<F: Operation<Error = E>, E, C, R> RunStream<F, C, R> {
     }
 
     /// Judges each error in place of its [`Classify`](crate::Classify).
-    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, G, R> {
-        RunStream { stage: self.stage, open: self.open, classify, reject: self.reject }
+    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, G, R, H> {
+        let Self { stage, open, reject, fallback, .. } = self;
+        RunStream { stage, open, classify, reject, fallback }
     }
 
     /// As [`Run::on_reject`](super::Run::on_reject).
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G> {
-        RunStream { stage: self.stage, open: self.open, classify: self.classify, reject }
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G, H> {
+        let Self { stage, open, classify, fallback, .. } = self;
+        RunStream { stage, open, classify, reject, fallback }
+    }
+
+    /// Opens another stream in place of one that has no first item, because of a rejection or an error that is not
+    /// permanent. It may return the error that it is given. It never runs once the reader has had an item.
+    ///
+    /// ```
+    /// # use futures_util::{TryStreamExt, stream};
+    /// # use std::io;
+    /// # async fn open() -> io::Result<stream::Empty<io::Result<&'static str>>> { Err(io::ErrorKind::TimedOut.into()) }
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let policy = resilience::Policy::builder("answers").circuit("model").build()?;
+    /// let words = policy.stream(open).fallback(|_| async { Ok(stream::iter([Ok("Try again later.")])) });
+    /// assert_eq!(words.try_collect::<String>().await?, "Try again later.");
+    /// # Ok(()) }
+    /// ```
+    pub fn fallback<G, Fut, S>(self, fallback: G) -> RunStream<F, C, R, WithFallbackStream<G, Fut, S, E>>
+    where
+        G: FnOnce(E) -> Fut,
+        Fut: Future<Output = Result<S, E>>,
+        F::Value: Stream,
+        S: Stream<Item = <F::Value as Stream>::Item>,
+    {
+        let Self { stage, open, classify, reject, .. } = self.set(Call::set_fallback);
+        let fallback = WithFallbackStream { opening: WithFallback::new(fallback), stream: None };
+        RunStream { stage, open, classify, reject, fallback }
     }
 }
 
-impl<F, T, E, C, R> Stream for RunStream<F, C, R>
+impl<F, T, E, C, R, H> Stream for RunStream<F, C, R, H>
 where
     F: Operation<Error = E, Value: Stream<Item = Result<T, E>>>,
     C: ErrorClassifier<E>,
     R: Rejecter<E>,
+    H: StreamFallback<T, E>,
 {
     type Item = Result<T, E>;
 
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let mut this = self.project();
-        let (item, next) = match this.stage.as_mut().project() {
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let mut this = self.as_mut().project();
+        let item = match this.stage.as_mut().project() {
             StageView::Opening { mut attempts } => {
                 let ended = ready!(attempts.as_mut().poll(
                     cx,
@@ -118,39 +190,44 @@ where
                     |result| result.as_ref().map_or_else(|error| this.classify.classify(error), |_| Verdict::success()),
                     |rejection| this.reject.reject(rejection),
                 ));
-                match (Held::take(attempts.call()), ended.result) {
-                    (Some(held), Ok(Some((item, stream)))) => {
-                        (Some(Ok(item)), Stage::Flowing { stream: Some(stream), held })
+                let guard = StreamGuard::take(attempts.call());
+                match ended.unless_fallback().map_err(|error| this.fallback.start(error)) {
+                    Ok(Ok(first)) => first.zip(guard).map(|((item, stream), guard)| {
+                        this.stage.set(Stage::Flowing { stream: Some(stream), guard });
+                        Ok(item)
+                    }),
+                    Ok(Err(error)) | Err(Err(error)) => Some(Err(error)),
+                    Err(Ok(())) => {
+                        this.stage.set(Stage::FallingBack);
+                        return self.poll_next(cx);
                     }
-                    (_, result) => (result.err().map(Err), Stage::Ended),
                 }
             }
-            StageView::Flowing { stream, held } => {
-                let next =
-                    |cx: &mut Context<'_>| stream.as_mut().map_or(Poll::Ready(None), |s| s.as_mut().poll_next(cx));
-                let last = match ready!(held.poll(cx, next)) {
-                    Ok(Some(Ok(item))) => return Poll::Ready(Some(Ok(item))),
-                    last => last,
+            StageView::Flowing { stream, guard } => {
+                let next = |stream: Pin<&mut Pin<Box<F::Value>>>, cx: &mut Context<'_>| {
+                    stream.poll_next(cx).map(|item| match &item {
+                        Some(Ok(_)) => Part::More(item),
+                        Some(Err(error)) => {
+                            let verdict = this.classify.classify(error);
+                            Part::Last(item, verdict)
+                        }
+                        None => Part::Last(item, Verdict::success()),
+                    })
                 };
-                *stream = None;
-                let error = match last {
-                    Ok(last) => {
-                        let error = last.and_then(Result::err);
-                        held.finish(error.as_ref().map_or(Verdict::success(), |error| this.classify.classify(error)));
-                        error
-                    }
-                    Err(cut) => Some(this.reject.reject(held.cut(cut))),
-                };
-                (error.map(Err), Stage::Ended)
+                let part = ready!(guard.poll_next(cx, Pin::new(stream), next, || false));
+                part.and_then(|part| part.unwrap_or_else(|rejection| Some(Err(this.reject.reject(rejection)))))
             }
-            StageView::Ended => return Poll::Ready(None),
+            StageView::FallingBack => ready!(this.fallback.poll_next(cx)),
+            StageView::Ended => None,
         };
-        this.stage.set(next);
+        if !matches!(item, Some(Ok(_))) {
+            this.stage.set(Stage::Ended);
+        }
         Poll::Ready(item)
     }
 }
 
-impl<F: Operation, C, R> FusedStream for RunStream<F, C, R>
+impl<F: Operation, C, R, H> FusedStream for RunStream<F, C, R, H>
 where
     Self: Stream,
 {

@@ -94,6 +94,12 @@ impl Verdict {
         matches!(self.class, Class::Transient | Class::Conflict)
     }
 
+    #[inline]
+    pub(crate) fn is_refusal(self) -> bool {
+        self.class == Class::Refused
+    }
+
+    #[inline]
     pub(crate) fn falls_back(self) -> bool {
         !matches!(self.class, Class::Success | Class::Permanent)
     }

@@ -20,9 +20,11 @@ pub(crate) use slot_table::{LenderId, Slot};
 
 use crate::mechanism::keyed::State;
 use crate::options::{BulkheadSettings, Options};
-use crate::runtime::clock::{self, Time};
+use crate::runtime::clock::Time;
 use crate::runtime::registry_context::RegistryContext;
-use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Stripe, StripeSet, Striped, WaiterId, Wakers};
+use crate::runtime::sync::{
+    AtomicU64, Deferred, HasQueue, Ordering, Queue, QueueLock, Stripe, StripeSet, Striped, WaiterId, Wakers,
+};
 
 /// A stripe is 0 while it is closed, and otherwise this plus the slots parked on it.
 const OPEN: u64 = 1;
@@ -30,13 +32,19 @@ const OPEN: u64 = 1;
 pub(crate) struct ConcurrencyLimiter {
     /// Acquire and release, as a semaphore: what one holder did is visible to the next.
     parked: Striped<AtomicU64>,
-    locked: Mutex<Locked>,
+    locked: QueueLock<Locked>,
 }
 
 struct Locked {
     table: SlotTable,
     /// The stripes that are open.
     open: StripeSet,
+}
+
+impl HasQueue for Locked {
+    fn queue(&mut self) -> &mut Queue {
+        &mut self.table.queue
+    }
 }
 
 pub(crate) enum Acquired {
@@ -55,7 +63,7 @@ pub(crate) struct Status {
 
 impl ConcurrencyLimiter {
     fn create(settings: Arc<BulkheadSettings>, parked: Striped<AtomicU64>) -> Self {
-        Self { parked, locked: Mutex::new(Locked { table: SlotTable::new(settings), open: 0 }) }
+        Self { parked, locked: QueueLock::new(Locked { table: SlotTable::new(settings), open: 0 }) }
     }
 
     /// A slot that is parked on this stripe.
@@ -67,30 +75,32 @@ impl ConcurrencyLimiter {
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
     pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
-        let mut wakers = Wakers::default();
-        let mut locked = self.locked.lock();
-        if !locked.table.has_free_slot() {
-            self.reclaim(&mut locked);
-            locked.table.note_blocked(clock::now, &mut wakers);
-        }
-        match locked.table.take(lender) {
-            Some(slot) => Acquired::Slot(slot),
-            None => waker
-                .and_then(|waker| locked.table.enqueue(lender, waker))
-                .map_or(Acquired::Full, |(id, wait)| Acquired::Queued(id, wait)),
-        }
+        self.update(&mut Wakers::default(), |locked, wakers| {
+            if !locked.table.has_spare_slot() {
+                self.reclaim(locked);
+                locked.table.note_blocked(wakers);
+            }
+            if let Some(slot) = locked.table.take(lender) {
+                return Acquired::Slot(slot);
+            }
+            let Some((id, max_wait)) = waker.and_then(|waker| locked.table.enqueue(lender, waker)) else {
+                return Acquired::Full;
+            };
+            Acquired::Queued(id, max_wait)
+        })
     }
 
-    /// The waiter's slot, if it has got one.
-    pub fn collect(&self, id: WaiterId, waker: &Waker) -> Option<Slot> {
-        let mut spent = None;
-        self.locked.lock().table.queue.collect(id, waker, &mut spent)
+    /// Takes a waiter's slot, if its turn has come.
+    pub fn collect(&self, id: WaiterId, lender: Option<LenderId>, waker: &Waker) -> Option<Slot> {
+        self.update(&mut Wakers::default(), |locked, wakers| {
+            // Stripes are open only while nobody sleeps, so this waiter has been called, and may have come late.
+            self.reclaim(locked);
+            locked.table.collect(id, lender, waker, wakers)
+        })
     }
 
-    /// Leaves the queue. A slot that had just been granted is now the caller's to use or release.
-    pub fn leave(&self, id: WaiterId) -> Option<Slot> {
-        let mut spent = None;
-        self.locked.lock().table.leave(id, &mut spent)
+    pub fn leave(&self, id: WaiterId) {
+        self.update(&mut Wakers::default(), |locked, wakers| locked.table.leave(id, wakers));
     }
 
     /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.
@@ -106,13 +116,21 @@ impl ConcurrencyLimiter {
     }
 
     fn return_to_table(&self, slot: Slot, lent_as: Option<LenderId>, stripe: Stripe, measurement: Option<Measurement>) {
-        let mut wakers = Wakers::default();
+        self.update(&mut Wakers::default(), |locked, wakers| {
+            locked.table.give_back(slot, lent_as, measurement, wakers);
+            if locked.open & self.parked.bit(stripe) == 0 && locked.table.take_to_park() {
+                locked.open |= self.parked.bit(stripe);
+                self.parked.get(stripe).store(OPEN + 1, Ordering::Release);
+            }
+        });
+    }
+
+    #[inline]
+    fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, &mut Wakers) -> R) -> R {
         let mut locked = self.locked.lock();
-        locked.table.give_back(slot, lent_as, measurement, &mut wakers);
-        if locked.open & self.parked.bit(stripe) == 0 && locked.table.take_to_park() {
-            locked.open |= self.parked.bit(stripe);
-            self.parked.get(stripe).store(OPEN + 1, Ordering::Release);
-        }
+        let result = step(&mut locked, wakers);
+        self.locked.keep_watch(locked.queue(), wakers);
+        result
     }
 
     fn reclaim(&self, locked: &mut Locked) {
@@ -121,8 +139,8 @@ impl ConcurrencyLimiter {
     }
 
     pub fn status(&self) -> Status {
-        let mut locked = self.locked.lock();
-        self.reclaim(&mut locked);
+        let locked = &mut self.locked.lock();
+        self.reclaim(locked);
         let table = &locked.table;
         Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.len() as u64 }
     }
@@ -155,9 +173,10 @@ impl State for ConcurrencyLimiter {
 
     fn configure(&self, settings: &Arc<BulkheadSettings>, later: &mut Deferred) {
         let mut wakers = Wakers::default();
-        let mut locked = self.locked.lock();
-        self.reclaim(&mut locked);
-        locked.table.configure(settings.clone(), &mut wakers);
+        self.update(&mut wakers, |locked, wakers| {
+            self.reclaim(locked);
+            locked.table.configure(settings.clone(), wakers);
+        });
         later.wake(wakers);
     }
 

@@ -49,7 +49,7 @@ fn queue(slots: &ConcurrencyLimiter, lender: Option<LenderId>) -> (WaiterId, Arc
 }
 
 fn was_served(slots: &ConcurrencyLimiter, (id, woken): &(WaiterId, Arc<Woken>)) -> bool {
-    woken.0.load(Ordering::SeqCst) && slots.collect(*id, Waker::noop()).is_some()
+    woken.0.load(Ordering::SeqCst) && slots.collect(*id, None, Waker::noop()).is_some()
 }
 
 fn load(slots: &ConcurrencyLimiter) -> (u64, u64) {
@@ -131,9 +131,7 @@ fn a_waiter_that_leaves_as_it_is_served_loses_no_slot() {
         let slots = warm(1);
         let (held, (leaver, _), next) = (take(&slots, HERE).unwrap(), queue(&slots, None), queue(&slots, None));
         let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
-        if let Some(slot) = slots.leave(leaver) {
-            slots.release(slot, None, THERE, None);
-        }
+        slots.leave(leaver);
         holder.join().unwrap();
         assert!(was_served(&slots, &next));
         assert_eq!(load(&slots), (1, 0));

@@ -1,6 +1,5 @@
 //! Who holds a bulkhead's slots, who has lent one to a nested call, and who waits.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use std::time::Duration;
 
 use super::adaptive::{Adaptive, Measurement};
 use crate::options::BulkheadSettings;
-use crate::runtime::clock::Time;
+use crate::runtime::clock;
 use crate::runtime::sync::{Queue, WaiterId, Wakers};
 
 /// Names an attempt that lends its slot to the calls nested in it.
@@ -57,14 +56,24 @@ impl Nested {
         self.by_lender.insert((lender, Some(id)));
     }
 
-    fn remove(&mut self, id: WaiterId) {
-        if let Some(lender) = self.lenders.remove(&id) {
-            self.by_lender.remove(&(lender, Some(id)));
-        }
+    /// Returns the waiter's lender.
+    fn remove(&mut self, id: WaiterId) -> Option<LenderId> {
+        let lender = self.lenders.remove(&id)?;
+        self.by_lender.remove(&(lender, Some(id)));
+        Some(lender)
     }
 
-    fn oldest(&self, lender: LenderId) -> Option<WaiterId> {
-        self.by_lender.range((lender, None)..).next().filter(|next| next.0 == lender)?.1
+    /// The oldest of the lender's waiters that is in the queue.
+    fn oldest(&self, lender: LenderId, queue: &Queue) -> Option<WaiterId> {
+        let waiters = self.by_lender.range((lender, None)..).take_while(|next| next.0 == lender);
+        waiters.filter_map(|next| next.1).find(|id| queue.contains(*id))
+    }
+
+    fn borrow(&mut self, lender: LenderId) -> Option<Slot> {
+        (!self.loans.contains_key(&lender)).then(|| {
+            self.loans.insert(lender, None);
+            Slot(lender.0)
+        })
     }
 }
 
@@ -72,8 +81,8 @@ pub(super) struct SlotTable {
     pub settings: Arc<BulkheadSettings>,
     /// The slots that are held or parked. It exceeds the limit only after the limit was lowered.
     pub taken: u64,
-    /// Not empty only while no slot is free.
-    pub queue: Queue<(), Slot>,
+    /// Has sleepers only while no slot is spare.
+    pub queue: Queue,
     /// Made when needed, since each key has a table.
     nested: Option<Box<Nested>>,
     adaptive: Option<Box<Adaptive>>,
@@ -82,28 +91,30 @@ pub(super) struct SlotTable {
 impl SlotTable {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::new(), nested: None, adaptive }
+        Self { settings, taken: 0, queue: Queue::default(), nested: None, adaptive }
     }
 
     pub fn limit(&self) -> u32 {
         self.adaptive.as_ref().map_or(self.settings.concurrency, |adaptive| adaptive.limit())
     }
 
-    pub fn has_free_slot(&self) -> bool {
-        self.taken < self.limit().into()
+    /// Whether a slot is free, and not held for a waiter that has been called.
+    pub fn has_spare_slot(&self) -> bool {
+        self.taken + self.queue.held() < self.limit().into()
     }
 
+    /// A slot for a newcomer, who overtakes no waiter.
     pub fn take(&mut self, lender: Option<LenderId>) -> Option<Slot> {
-        if let Some(lender) = lender
-            && let Entry::Vacant(loan) = self.nested.get_or_insert_default().loans.entry(lender)
-        {
-            loan.insert(None);
-            return Some(Slot(lender.0));
-        }
-        self.has_free_slot().then(|| {
-            self.taken += 1;
-            if self.adaptive.is_some() { Slot::MEASURED } else { Slot::PLAIN }
-        })
+        let borrowed = lender.and_then(|lender| {
+            let nested = self.nested.get_or_insert_default();
+            nested.oldest(lender, &self.queue).is_none().then(|| nested.borrow(lender))?
+        });
+        borrowed.or_else(|| self.has_spare_slot().then(|| self.issue()))
+    }
+
+    fn issue(&mut self) -> Slot {
+        self.taken += 1;
+        if self.adaptive.is_some() { Slot::MEASURED } else { Slot::PLAIN }
     }
 
     /// An adaptive limit needs to see every attempt, so its slots are never parked.
@@ -115,37 +126,61 @@ impl SlotTable {
         self.taken -= slots;
     }
 
-    /// Lets an adaptive limit see that a call finds no free slot. Whatever it frees goes to the waiters first.
-    pub fn note_blocked(&mut self, now: impl FnOnce() -> Time, wakers: &mut Wakers) {
-        if let Some(adaptive) = &mut self.adaptive {
-            adaptive.note_blocked(now());
-            self.serve(wakers);
-        }
+    /// A call finds no spare slot. An adaptive limit may then grow, and whatever is freed goes to the waiters first.
+    pub fn note_blocked(&mut self, wakers: &mut Wakers) {
+        self.adaptive.iter_mut().for_each(|adaptive| adaptive.note_blocked(clock::now()));
+        self.serve(wakers);
     }
 
     /// A place in the queue, if it has room, and the longest wait.
     pub fn enqueue(&mut self, lender: Option<LenderId>, waker: &Waker) -> Option<(WaiterId, Duration)> {
         let BulkheadSettings { queue, max_wait, .. } = *self.settings;
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
-        if self.queue.len() >= room as usize || max_wait.is_zero() {
+        if self.queue.asleep() >= room as usize || max_wait.is_zero() {
             return None;
         }
-        let id = self.queue.join((), waker);
+        let id = self.queue.join(1, waker);
         if let Some(lender) = lender {
             self.nested.get_or_insert_default().insert(id, lender);
         }
         Some((id, max_wait))
     }
 
-    /// As [`Queue::leave`].
-    pub fn leave(&mut self, id: WaiterId, spent: &mut Option<Waker>) -> Option<Slot> {
-        self.nested.iter_mut().for_each(|nested| nested.remove(id));
-        self.queue.leave(id, spent)
+    /// A slot for a waiter that is being polled, if its turn has come.
+    pub fn collect(
+        &mut self,
+        id: WaiterId,
+        lender: Option<LenderId>,
+        waker: &Waker,
+        wakers: &mut Wakers,
+    ) -> Option<Slot> {
+        let is_free = self.taken < self.limit().into();
+        let turn = self.queue.arrive((id, 1), waker, wakers, |is_first| {
+            let borrowed = lender.and_then(|lender| self.nested.get_or_insert_default().borrow(lender));
+            (borrowed.is_some() || (is_first && is_free)).then_some(borrowed)
+        });
+        let slot = turn.map(|borrowed| {
+            self.nested.as_mut().and_then(|nested| nested.remove(id));
+            borrowed.unwrap_or_else(|| self.issue())
+        });
+        self.serve(wakers);
+        slot
     }
 
-    fn grant(&mut self, id: WaiterId, slot: Slot, wakers: &mut Wakers) {
-        self.nested.iter_mut().for_each(|nested| nested.remove(id));
-        self.queue.serve(id, slot, wakers);
+    pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {
+        self.queue.leave(id, wakers);
+        if let Some(lender) = self.nested.as_mut().and_then(|nested| nested.remove(id)) {
+            self.offer_loan(lender, wakers);
+        }
+        self.serve(wakers);
+    }
+
+    /// Calls the next of a lender's waiters, if its slot is not lent out.
+    fn offer_loan(&mut self, lender: LenderId, wakers: &mut Wakers) {
+        let Some(nested) = self.nested.as_ref().filter(|nested| !nested.loans.contains_key(&lender)) else { return };
+        if let Some(sibling) = nested.oldest(lender, &self.queue) {
+            self.queue.call(sibling, clock::now(), wakers);
+        }
     }
 
     pub fn give_back(
@@ -156,7 +191,7 @@ impl SlotTable {
         wakers: &mut Wakers,
     ) {
         if let (Some(adaptive), Some(measurement)) = (&mut self.adaptive, measurement) {
-            adaptive.observe(measurement, self.taken);
+            adaptive.observe(measurement, self.taken + self.queue.held());
         }
         if let Some(loan) = lent_as.and_then(|lender| self.nested.as_mut()?.loans.get_mut(&lender)) {
             *loan = Some(slot);
@@ -168,11 +203,7 @@ impl SlotTable {
                 slot = orphan;
                 continue;
             }
-            if let Some(sibling) = nested.oldest(lender) {
-                nested.loans.insert(lender, None);
-                self.grant(sibling, slot, wakers);
-            }
-            return;
+            return self.offer_loan(lender, wakers);
         }
         self.taken -= 1;
         self.serve(wakers);
@@ -186,11 +217,15 @@ impl SlotTable {
         self.serve(wakers);
     }
 
+    /// Calls a waiter for each spare slot.
     fn serve(&mut self, wakers: &mut Wakers) {
-        while let Some((id, _)) = self.queue.oldest()
-            && let Some(slot) = self.take(None)
-        {
-            self.grant(id, slot, wakers);
+        if self.queue.is_empty() || self.taken >= self.limit().into() {
+            return;
+        }
+        let now = clock::now();
+        self.queue.lapse(now, wakers);
+        while let Some((id, _)) = self.queue.oldest().filter(|_| self.has_spare_slot()) {
+            self.queue.call(id, now, wakers);
         }
     }
 }

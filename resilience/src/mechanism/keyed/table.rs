@@ -50,7 +50,7 @@ pub(super) struct Table<S> {
     index: ReadMostly<Index<Arc<KeyEntry<S>>>>,
     /// Held to add or evict a key, and locked before the index.
     ring: Mutex<Ring<S>>,
-    /// Written under the ring's lock. Relaxed: a call that reads it late leaves the sweep to the next.
+    /// 0 if no sweep is planned. Written under the ring's lock. Relaxed: a call that reads it late leaves the sweep to the next.
     sweep_at: AtomicU64,
 }
 
@@ -70,7 +70,7 @@ struct Ring<S> {
 impl<S: State> Table<S> {
     pub fn new() -> Self {
         let ring = Ring { entries: BTreeMap::new(), next_serial: 0, hand: 0..0, steps: 0, sweep: None, overflow: None };
-        Self { index: ReadMostly::new(Index::new()), ring: Mutex::new(ring), sweep_at: Time::NEVER.as_nanos().into() }
+        Self { index: ReadMostly::new(Index::new()), ring: Mutex::new(ring), sweep_at: AtomicU64::new(0) }
     }
 
     #[inline]
@@ -114,7 +114,7 @@ impl<S: State> Table<S> {
         self.index.write(|index| index.insert(key.hash, entry.clone()));
         ring.entries.insert(ring.next_serial, entry.clone());
         ring.next_serial += 1;
-        if self.sweep_at() == Time::NEVER {
+        if self.sweep_at().is_none() {
             self.plan_sweep(ring);
         }
         Choice::Entry(entry)
@@ -156,8 +156,7 @@ impl<S: State> Table<S> {
 
     #[inline]
     pub fn sweep_if_due(&self) {
-        let due = self.sweep_at();
-        if due != Time::NEVER {
+        if let Some(due) = self.sweep_at() {
             self.sweep_a_batch_at(due);
         }
     }
@@ -168,7 +167,7 @@ impl<S: State> Table<S> {
         if clock::soon() < due {
             return;
         }
-        let Some(mut ring) = self.ring.try_lock().filter(|_| self.sweep_at() == due) else { return };
+        let Some(mut ring) = self.ring.try_lock().filter(|_| self.sweep_at() == Some(due)) else { return };
         let (mut rest, now) = (ring.sweep.take().unwrap_or(0..ring.next_serial), clock::now());
         for _ in 0..BATCH {
             match pass_next(&ring.entries, &mut rest).filter(|_| ring.entries.len() > SMALL) {
@@ -180,13 +179,13 @@ impl<S: State> Table<S> {
     }
 
     #[inline]
-    fn sweep_at(&self) -> Time {
-        Time::from_nanos(self.sweep_at.load(Ordering::Relaxed))
+    fn sweep_at(&self) -> Option<Time> {
+        Some(self.sweep_at.load(Ordering::Relaxed)).filter(|nanos| *nanos > 0).map(Time::from_nanos)
     }
 
     fn plan_sweep(&self, ring: &Ring<S>) {
         let due = clock::after((ring.entries.len() > SMALL).then_some(BETWEEN_SWEEPS));
-        self.sweep_at.store(due.as_nanos(), Ordering::Relaxed);
+        self.sweep_at.store(due.map_or(0, Time::as_nanos), Ordering::Relaxed);
     }
 
     /// Visits the overflow, which has no key, and then the keys that there are by then, under no lock. A later key is

@@ -7,6 +7,8 @@ use crate::runtime::clock::{Time, nanos};
 
 /// A batch is what this many nanoseconds produce.
 const BATCH: i128 = 1_000_000;
+/// A timer that is on time rings within this many nanoseconds.
+const TIMER_SLACK: i128 = 2_000_000;
 
 /// Amounts are in tokens times the nanoseconds of `per`, so that each nanosecond adds exactly `rate`.
 #[derive(Clone, Copy)]
@@ -37,8 +39,8 @@ impl Bucket {
     }
 
     /// Adds what time has produced. Tokens that are `awaited` would have been taken as they came but for the timer's
-    /// coarseness, so they don't overflow: serve the waiters, then [`spill`](Self::spill). If the clock has gone back,
-    /// time goes on from `now`.
+    /// coarseness, so that much of them is kept beyond the capacity, until a [`spill`](Self::spill). If the clock has
+    /// gone back, time goes on from `now`.
     #[inline]
     pub fn advance(&mut self, now: Time, awaited: bool) {
         let mut elapsed = now.as_nanos().saturating_sub(self.updated.as_nanos());
@@ -46,7 +48,8 @@ impl Bucket {
             let paused = elapsed.min(self.pause);
             (self.level, self.pause, elapsed) = (self.level_after(paused), self.pause - paused, elapsed - paused);
         }
-        self.level = if awaited { self.level + i128::from(elapsed) * self.rate } else { self.level_after(elapsed) };
+        let room = self.capacity + if awaited { TIMER_SLACK * self.rate } else { 0 };
+        self.level = (self.level + i128::from(elapsed) * self.rate).min(room);
         self.updated = now;
     }
 
@@ -89,7 +92,8 @@ impl Bucket {
 
     /// The time until the bucket has given out this many tokens. During a pause it only fills.
     pub fn wait_for(&self, tokens: u64) -> Duration {
-        let missing = i128::from(tokens).saturating_mul(self.token).saturating_sub(self.level_after(self.pause)).max(0);
+        let level = if self.pause > 0 { self.level_after(self.pause) } else { self.level };
+        let missing = i128::from(tokens).saturating_mul(self.token).saturating_sub(level).max(0);
         let wait = u64::try_from(missing.unsigned_abs().div_ceil(self.rate.unsigned_abs())).unwrap_or(u64::MAX);
         Duration::from_nanos(wait.saturating_add(self.pause))
     }

@@ -125,7 +125,7 @@ impl LocalQuota {
         self.costs[0].max(self.costs[1]).clamp(1, self.burst as u32)
     }
 
-    /// Spends the cost, if it is in local quota and `take` takes it from the bucket too.
+    /// Spends the cost, if it is in the local quota and `take` takes it from the bucket too.
     #[inline]
     pub fn take(&mut self, cost: u32, take: impl FnOnce() -> bool) -> bool {
         let taken = self.level >= f64::from(cost) && take();
@@ -177,7 +177,7 @@ pub(crate) fn at_lower_rate(spent: i64, old: f64, new: f64) -> i64 {
 impl RateLimiter {
     /// Makes a `shared` limit one of this many that share its quota, unless it is already.
     pub fn share_among(&self, instances: u32) {
-        let mut locked = self.lock();
+        let locked = &mut *self.lock();
         if let (Some(bucket), None) = (locked.preview(), &locked.quota) {
             let share = f64::from(instances).recip();
             locked.quota = Some(Box::new(LocalQuota::new(&locked.settings, share, bucket.tokens(), clock::now())));
@@ -200,7 +200,7 @@ impl RateLimiter {
                 unit: quota.unit(),
                 spent: std::mem::take(&mut quota.spent),
                 refused: std::mem::take(&mut quota.refused),
-                queued: locked.queued_cost,
+                queued: locked.queue.weight(),
                 hint: quota.hint_ends.since(now),
             })
         })

@@ -1,8 +1,9 @@
 //! The rate limit: a token bucket with a fair queue.
 //!
-//! No task refills the bucket. Whoever touches it brings it up to date and serves the waiters that are due, in order.
-//! The oldest waiter sleeps until its own tokens are due, so someone always does. While calls come thick and fast and
-//! nobody waits, most of them take from a [`TokenBatch`] instead.
+//! No task refills the bucket. Whoever touches it brings it up to date and calls the waiters that are due, in order. The
+//! oldest sleeps until its own tokens are due, so someone does. Tokens leave the bucket only when their attempt goes on,
+//! so waiters that come late still keep to `burst`. While calls come thick and fast and nobody waits, most of them take
+//! from a [`TokenBatch`] instead.
 
 mod bucket;
 #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
@@ -25,13 +26,13 @@ use crate::mechanism::keyed::State;
 use crate::options::{Options, RateLimitSettings};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
-use crate::runtime::sync::{Deferred, Mutex, MutexGuard, Published, Queue, WaiterId, Wakers};
+use crate::runtime::sync::{Deferred, HasQueue, MutexGuard, Published, Queue, QueueLock, WaiterId, Wakers, weight};
 
 pub(crate) struct RateLimiter {
     batch: TokenBatch,
     /// While it lasts, a cost of 1 is refused without the lock, so that a flood does not contend for it.
     empty_until: Published,
-    locked: Mutex<Locked>,
+    locked: QueueLock<Locked>,
 }
 
 struct Locked {
@@ -40,18 +41,19 @@ struct Locked {
     bucket: Option<Bucket>,
     /// Only while a fleet shares the limit.
     quota: Option<Box<LocalQuota>>,
-    /// Each waiter has its cost, and is told whether it got its tokens.
-    queue: Queue<u32, bool>,
-    /// The sum of the waiters' costs.
-    queued_cost: u64,
+    queue: Queue,
     /// The size of the batch that is out.
     batched: u64,
 }
 
 pub(crate) enum Tokens {
     Taken,
-    /// With the longest that it may wait.
-    Queued(WaiterId, Duration),
+    /// `due` is as in [`Progress::Waiting`].
+    Queued {
+        id: WaiterId,
+        max_wait: Duration,
+        due: Option<Time>,
+    },
     /// With the time until they could be had, unless that is never.
     Refused(Option<Duration>),
     Undefined,
@@ -61,8 +63,8 @@ pub(crate) enum Progress {
     Taken,
     /// New settings have put the tokens out of reach.
     Refused,
-    /// Look again at this time, or when woken.
-    Waiting(Time),
+    /// Look again when woken, and at this time.
+    Waiting(Option<Time>),
 }
 
 /// A rate limit at one moment.
@@ -76,8 +78,8 @@ pub(crate) struct Status {
 impl RateLimiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
-        let locked = Locked { settings, bucket, quota: None, queue: Queue::new(), queued_cost: 0, batched: 0 };
-        Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: Mutex::new(locked) }
+        let locked = Locked { settings, bucket, quota: None, queue: Queue::default(), batched: 0 };
+        Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: QueueLock::new(locked) }
     }
 
     /// Takes tokens if that needs no lock.
@@ -88,7 +90,7 @@ impl RateLimiter {
 
     /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
     #[inline]
-    pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Time, waker: Option<&Waker>) -> Tokens {
+    pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Option<Time>, waker: Option<&Waker>) -> Tokens {
         let empty_until = self.empty_until.get();
         if cost == 1
             && !empty_until.is_empty()
@@ -96,9 +98,9 @@ impl RateLimiter {
         {
             return Tokens::Refused(Some(empty_until.end.since(now)));
         }
-        self.update(&mut Wakers::default(), |locked, now, _| {
+        self.update(&mut Wakers::default(), |locked, now, wakers| {
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
-            if locked.queue.len() == 0 && take(bucket, &mut locked.quota, cost) {
+            if locked.queue.is_empty() && take(bucket, &mut locked.quota, cost) {
                 if bucket.is_worth_batching() {
                     let in_quota = locked.quota.as_ref().map_or(u64::MAX, |quota| quota.whole_tokens());
                     locked.batched = self.batch.offer(|| bucket.batch().min(in_quota));
@@ -108,48 +110,43 @@ impl RateLimiter {
             if !bucket.can_ever_hold(cost) {
                 return Tokens::Refused(None);
             }
-            let wait = wait_for(bucket, &locked.quota, locked.queued_cost + weight(cost));
-            let waker = waker.filter(|_| wait <= locked.settings.max_wait && now + wait < cutoff());
+            let max_wait = locked.settings.max_wait;
+            let wait = wait_for(bucket, &locked.quota, locked.queue.weight() + weight(cost));
+            let waker = waker.filter(|_| wait <= max_wait && cutoff().is_none_or(|cutoff| now + wait < cutoff));
             locked.quota.iter_mut().for_each(|quota| quota.miss(cost, waker.is_none()));
-            match waker {
-                Some(waker) => {
-                    locked.queued_cost += weight(cost);
-                    Tokens::Queued(locked.queue.join(cost, waker), locked.settings.max_wait)
-                }
-                None => {
-                    // A fleet has to learn of each refusal, and with a `max_wait` a later attempt might queue.
-                    let lasts = cost == 1 && locked.quota.is_none() && locked.settings.max_wait.is_zero();
-                    self.empty_until.set((lasts && locked.queue.len() == 0).then(|| now..now + wait));
-                    Tokens::Refused(Some(wait))
-                }
-            }
+            let Some(waker) = waker else {
+                // A fleet has to learn of each refusal, and with a `max_wait` a later attempt might queue.
+                let lasts = cost == 1 && locked.quota.is_none() && max_wait.is_zero();
+                self.empty_until.set((lasts && locked.queue.is_empty()).then(|| now..now + wait));
+                return Tokens::Refused(Some(wait));
+            };
+            let id = locked.queue.join(cost, waker);
+            let due = locked.serve(now, Some(id), wakers);
+            Tokens::Queued { id, max_wait, due }
         })
     }
 
-    pub fn collect(&self, id: WaiterId, waker: &Waker) -> Progress {
-        let mut spent = None;
-        self.update(&mut Wakers::default(), |locked, now, _| match locked.queue.collect(id, waker, &mut spent) {
-            Some(true) => Progress::Taken,
-            Some(false) => Progress::Refused,
-            None => match (locked.queue.oldest(), &locked.bucket) {
-                (Some((oldest, cost)), Some(bucket)) if oldest == id => {
-                    Progress::Waiting(now + wait_for(bucket, &locked.quota, cost.into()))
+    /// Takes a waiter's tokens, if its turn has come.
+    pub fn collect(&self, id: WaiterId, cost: u32, waker: &Waker) -> Progress {
+        self.update_for(Some(id), &mut Wakers::default(), |locked, now, wakers| {
+            let Locked { bucket, quota, queue, .. } = locked;
+            let outcome = queue.arrive((id, cost), waker, wakers, |is_first| {
+                match bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
+                    Some(bucket) => (is_first && take(bucket, quota, cost)).then_some(Progress::Taken),
+                    None => Some(Progress::Refused),
                 }
-                _ => Progress::Waiting(Time::NEVER),
-            },
+            });
+            let due = locked.serve(now, Some(id), wakers);
+            outcome.unwrap_or(Progress::Waiting(due))
         })
     }
 
-    /// Leaves the queue. `Ok` if the tokens had just been granted; else the time that a new attempt would wait.
-    pub fn leave(&self, id: WaiterId, cost: u32) -> Result<(), Option<Duration>> {
-        let mut spent = None;
-        self.change(&mut Wakers::default(), |locked, _| {
-            match locked.queue.leave(id, &mut spent) {
-                Some(true) => return Ok(()),
-                Some(false) => return Err(None),
-                None => locked.queued_cost -= weight(cost),
-            }
-            Err(locked.bucket.as_ref().map(|bucket| wait_for(bucket, &locked.quota, locked.queued_cost + weight(cost))))
+    /// Leaves the queue, and returns the time that a new attempt would wait.
+    pub fn leave(&self, id: WaiterId, cost: u32) -> Option<Duration> {
+        self.update_for(Some(id), &mut Wakers::default(), |locked, now, wakers| {
+            locked.queue.leave(id, wakers);
+            locked.serve(now, None, wakers);
+            Some(wait_for(locked.bucket.as_ref()?, &locked.quota, locked.queue.weight() + weight(cost)))
         })
     }
 
@@ -180,7 +177,7 @@ impl RateLimiter {
         })
     }
 
-    /// Ends any drought and any batch, so that the bucket and the local quota alone say what may be taken.
+    /// Ends any batch, and `empty_until`, so that the bucket and the local quota alone say what may be taken.
     #[inline]
     fn lock(&self) -> MutexGuard<'_, Locked> {
         let mut locked = self.locked.lock();
@@ -193,31 +190,38 @@ impl RateLimiter {
         locked
     }
 
-    /// Runs a step on a bucket that is up to date. The clock is read under the lock, or a thread with an older reading
-    /// would turn it back and have the same time paid twice.
     #[inline]
     fn update<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R) -> R {
-        let mut locked = self.lock();
+        self.update_for(None, wakers, step)
+    }
+
+    /// Runs a step, for the waiter that is being `polled` if there is one, on a bucket that is up to date. The clock is
+    /// read under the lock, or a thread with an older reading would turn it back and have the same time paid twice.
+    #[inline]
+    fn update_for<R>(
+        &self,
+        polled: Option<WaiterId>,
+        wakers: &mut Wakers,
+        step: impl FnOnce(&mut Locked, Time, &mut Wakers) -> R,
+    ) -> R {
+        let locked = &mut *self.lock();
         let now = clock::now();
-        let awaited = locked.queue.len() > 0;
-        if let Some(bucket) = &mut locked.bucket {
-            bucket.advance(now, awaited);
+        let awaited = !locked.queue.is_empty();
+        locked.bucket.iter_mut().for_each(|bucket| bucket.advance(now, awaited));
+        locked.quota.iter_mut().for_each(|quota| quota.advance(now));
+        if awaited {
+            locked.serve(now, polled, wakers);
         }
-        if let Some(quota) = &mut locked.quota {
-            quota.advance(now);
-        }
-        if awaited && locked.serve(wakers) {
-            locked.queue.nudge_oldest(wakers);
-        }
-        step(&mut locked, now, wakers)
+        let result = step(locked, now, wakers);
+        self.locked.keep_watch(locked.queue(), wakers);
+        result
     }
 
     /// Runs a step that may change when the oldest waiter is due.
     fn change<R>(&self, wakers: &mut Wakers, step: impl FnOnce(&mut Locked, Time) -> R) -> R {
         self.update(wakers, |locked, now, wakers| {
             let result = step(locked, now);
-            locked.serve(wakers);
-            locked.queue.nudge_oldest(wakers);
+            locked.serve(now, None, wakers);
             result
         })
     }
@@ -235,9 +239,10 @@ fn wait_for(bucket: &Bucket, quota: &Option<Box<LocalQuota>>, tokens: u64) -> Du
     bucket.wait_for(tokens).max(quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens)))
 }
 
-/// What a waiter adds to the wait of those behind it. A free attempt counts as 1, so that `max_wait` bounds the queue.
-fn weight(cost: u32) -> u64 {
-    cost.max(1).into()
+impl HasQueue for Locked {
+    fn queue(&mut self) -> &mut Queue {
+        &mut self.queue
+    }
 }
 
 impl Locked {
@@ -261,24 +266,24 @@ impl Locked {
         }
     }
 
-    /// Whether anyone was served.
-    fn serve(&mut self, wakers: &mut Wakers) -> bool {
-        let before = self.queue.len();
-        while let Some((id, cost)) = self.queue.oldest() {
-            let granted = match self.bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
-                Some(bucket) => {
-                    if !take(bucket, &mut self.quota, cost) {
-                        break;
-                    }
-                    true
-                }
-                None => false,
-            };
-            self.queued_cost -= weight(cost);
-            self.queue.serve(id, granted, wakers);
+    /// Calls the waiters whose tokens are there, or never can be. If the one that is being `polled` is the next, it
+    /// returns when that is due.
+    fn serve(&mut self, now: Time, polled: Option<WaiterId>, wakers: &mut Wakers) -> Option<Time> {
+        if !self.queue.is_empty() {
+            self.queue.lapse(now, wakers);
         }
-        self.bucket.iter_mut().for_each(Bucket::spill);
-        self.queue.len() < before
+        while let Some((id, cost)) = self.queue.oldest() {
+            let bucket = self.bucket.as_ref().filter(|bucket| bucket.can_ever_hold(cost));
+            let wait = bucket.map(|bucket| wait_for(bucket, &self.quota, self.queue.held() + u64::from(cost)));
+            match wait.filter(|wait| !wait.is_zero()) {
+                Some(wait) => return self.queue.appoint(now + wait, polled, wakers),
+                None => self.queue.call(id, now, wakers),
+            }
+        }
+        if self.queue.is_empty() {
+            self.bucket.iter_mut().for_each(Bucket::spill);
+        }
+        None
     }
 }
 

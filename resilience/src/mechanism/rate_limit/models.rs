@@ -23,7 +23,7 @@ fn limiter(burst: u32) -> Arc<RateLimiter> {
 }
 
 fn take(limiter: &RateLimiter, cost: u32) -> bool {
-    limiter.take_batched(cost) || matches!(limiter.take(cost, || Time::NEVER, None), Tokens::Taken)
+    limiter.take_batched(cost) || matches!(limiter.take(cost, || None, None), Tokens::Taken)
 }
 
 #[derive(Default)]
@@ -37,14 +37,14 @@ impl Wake for Woken {
 
 fn queue(limiter: &RateLimiter, cost: u32) -> (WaiterId, Arc<Woken>) {
     let woken = Arc::<Woken>::default();
-    let Tokens::Queued(id, _) = limiter.take(cost, || Time::NEVER, Some(&woken.clone().into())) else {
+    let Tokens::Queued { id, .. } = limiter.take(cost, || None, Some(&woken.clone().into())) else {
         panic!("not queued")
     };
     (id, woken)
 }
 
-fn was_served(limiter: &RateLimiter, (id, woken): &(WaiterId, Arc<Woken>)) -> bool {
-    woken.0.load(Ordering::SeqCst) && matches!(limiter.collect(*id, Waker::noop()), Progress::Taken)
+fn was_served(limiter: &RateLimiter, (id, woken): &(WaiterId, Arc<Woken>), cost: u32) -> bool {
+    woken.0.load(Ordering::SeqCst) && matches!(limiter.collect(*id, cost, Waker::noop()), Progress::Taken)
 }
 
 fn spawn<T: Send + 'static>(limiter: &Arc<RateLimiter>, work: fn(&RateLimiter) -> T) -> thread::JoinHandle<T> {
@@ -70,7 +70,7 @@ fn a_newcomer_never_gets_a_refunded_token_that_a_waiter_is_saving_up() {
         let refunds = spawn(&limiter, |limiter| (0..2).for_each(|_| limiter.settle(1, 0)));
         assert!(!take(&limiter, 1));
         refunds.join().unwrap();
-        assert!(was_served(&limiter, &waiter));
+        assert!(was_served(&limiter, &waiter, 2));
     });
 }
 
@@ -81,11 +81,9 @@ fn a_waiter_that_leaves_as_it_is_served_loses_no_token() {
         assert!(take(&limiter, 1));
         let ((leaver, _), next) = (queue(&limiter, 1), queue(&limiter, 1));
         let refund = spawn(&limiter, |limiter| limiter.settle(1, 0));
-        if limiter.leave(leaver, 1).is_ok() {
-            limiter.settle(1, 0);
-        }
+        limiter.leave(leaver, 1);
         refund.join().unwrap();
-        assert!(was_served(&limiter, &next) && !take(&limiter, 1));
+        assert!(was_served(&limiter, &next, 1) && !take(&limiter, 1));
     });
 }
 
@@ -140,7 +138,7 @@ fn a_reload_that_keeps_the_quota_loses_none_of_a_top_up_that_races_with_it() {
     loom::model(|| {
         let limiter = shared(100, 4);
         let fleet = spawn(&limiter, |limiter| {
-            let (pause, next, lapses) = (Duration::ZERO, Time::NEVER, Time::NEVER);
+            let (pause, next, lapses) = (Duration::ZERO, Time::MAX, Time::MAX);
             limiter.top_up(local_quota::TopUp {
                 tokens: 50.0,
                 keep: 100.0,
@@ -178,7 +176,7 @@ fn batched(model: fn(Arc<RateLimiter>)) {
 fn a_batched_token_goes_to_one_of_a_caller_with_the_lock_and_one_without() {
     batched(|limiter| {
         let small = spawn(&limiter, |limiter| take(limiter, 1));
-        let large = matches!(limiter.take(2, || Time::NEVER, None), Tokens::Taken);
+        let large = matches!(limiter.take(2, || None, None), Tokens::Taken);
         assert_ne!(small.join().unwrap(), large);
         assert_eq!(limiter.status().unwrap().tokens, if large { 0.0 } else { 1.0 });
     });
@@ -204,7 +202,7 @@ fn a_batched_token_is_taken_while_another_thread_holds_the_lock() {
 }
 
 #[test]
-fn a_refusal_that_races_with_a_refund_leaves_no_drought_behind() {
+fn a_refusal_that_races_with_a_refund_leaves_the_bucket_not_marked_empty() {
     paused(|| {
         let impatient = RateLimitSettings { max_wait: Duration::ZERO, ..(*settings(1)).clone() };
         let limiter = Arc::new(RateLimiter::create(Arc::new(impatient)));

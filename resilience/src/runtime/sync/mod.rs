@@ -3,6 +3,7 @@
 
 mod published;
 mod queue;
+mod queue_lock;
 mod read_mostly;
 mod striped;
 
@@ -17,7 +18,8 @@ use std::sync as primitives;
 pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
 pub(crate) use published::{Published, publish};
-pub(crate) use queue::{Queue, WaiterId};
+pub(crate) use queue::{Queue, WaiterId, weight};
+pub(crate) use queue_lock::{HasQueue, QueueLock};
 pub(crate) use read_mostly::ReadMostly;
 pub(crate) use striped::{Stripe, StripeSet, Striped};
 
@@ -54,7 +56,7 @@ impl Deferred {
     }
 
     pub fn wake(&mut self, wakers: Wakers) {
-        if wakers.last.is_some() {
+        if wakers.last.is_some() || wakers.discarded.is_some() {
             self.push(move || drop(wakers));
         }
     }
@@ -72,11 +74,18 @@ pub(crate) struct Wakers {
     /// Spares the usual case, a single task, an allocation.
     last: Option<Waker>,
     earlier: Vec<Waker>,
+    /// Dropping a waker may run user code too.
+    discarded: Option<Waker>,
 }
 
 impl Wakers {
     pub fn push(&mut self, waker: Waker) {
         self.earlier.extend(self.last.replace(waker));
+    }
+
+    /// Drops a waker without waking it. A step under a lock discards one at most.
+    pub fn discard(&mut self, waker: Waker) {
+        self.discarded = Some(waker);
     }
 
     #[inline(never)]

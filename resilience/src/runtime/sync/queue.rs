@@ -1,74 +1,208 @@
-//! A first-in-first-out queue of waiting tasks, which any of them may leave at any time.
+//! A first-in-first-out queue of waiting tasks, in which one that is not being polled holds up no other.
+//!
+//! Nothing is ever handed to a waiter, who might not be there to use it. A waiter is *called* when what it needs is free,
+//! and takes that itself when it is polled. Meanwhile it is held for it, but only for [`GRACE`]. After that the waiter is
+//! in no list, and if it ever comes it has its old place.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU64;
+use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 
 use super::Wakers;
+use super::queue_lock::Watch;
+use crate::runtime::clock::{self, Time};
+use crate::runtime::timer::GRACE;
 
 /// A place in a queue. Older places are smaller.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WaiterId(NonZeroU64);
 
-/// Each waiter asks for a `Request`, and is served a `Grant`, which stays here until it is collected.
-pub(crate) struct Queue<Request, Grant> {
-    waiting: BTreeMap<WaiterId, (Request, Waker)>,
-    served: BTreeMap<WaiterId, Grant>,
-    next: NonZeroU64,
+/// It allocates when it is first changed, since each key has one and few are ever used.
+#[derive(Default)]
+pub(crate) struct Queue(Option<Box<Waiters>>);
+
+impl Deref for Queue {
+    type Target = Waiters;
+
+    #[inline]
+    fn deref(&self) -> &Waiters {
+        static NOBODY: Waiters = Waiters::new();
+        self.0.as_deref().unwrap_or(&NOBODY)
+    }
 }
 
-impl<Request: Copy, Grant> Queue<Request, Grant> {
-    pub fn new() -> Self {
-        Self { waiting: BTreeMap::new(), served: BTreeMap::new(), next: NonZeroU64::MIN }
+impl DerefMut for Queue {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Waiters {
+        self.0.get_or_insert_with(|| Box::new(Waiters::new()))
+    }
+}
+
+/// Each has a `need`: its tokens, or one slot.
+pub(crate) struct Waiters {
+    asleep: BTreeMap<WaiterId, (u32, Waker)>,
+    /// With the time at which each call lapses.
+    called: BTreeMap<WaiterId, (u32, Time)>,
+    /// The needs of those that are called.
+    held: u64,
+    /// The needs of all. A need of 0 counts as 1, so that a bound on this is a bound on the queue.
+    weight: u64,
+    joined: u64,
+    /// The oldest sleeper, if its own timer is to bring it back, and when.
+    appointment: Option<(WaiterId, Time)>,
+    /// How many the last roll call woke, if nobody has come since.
+    unanswered: usize,
+    pub(super) watch: Watch,
+}
+
+impl Waiters {
+    const fn new() -> Self {
+        Self {
+            asleep: BTreeMap::new(),
+            called: BTreeMap::new(),
+            held: 0,
+            weight: 0,
+            joined: 0,
+            appointment: None,
+            unanswered: 0,
+            watch: Watch::NONE,
+        }
     }
 
-    /// The waiters that are not served yet.
     #[inline]
     pub fn len(&self) -> usize {
-        self.waiting.len()
+        self.asleep.len() + self.called.len()
     }
 
-    pub fn join(&mut self, request: Request, waker: &Waker) -> WaiterId {
-        let id = WaiterId(self.next);
-        self.next = self.next.saturating_add(1);
-        self.waiting.insert(id, (request, waker.clone()));
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn asleep(&self) -> usize {
+        self.asleep.len()
+    }
+
+    #[inline]
+    pub fn held(&self) -> u64 {
+        self.held
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    pub fn contains(&self, id: WaiterId) -> bool {
+        self.asleep.contains_key(&id) || self.called.contains_key(&id)
+    }
+
+    /// The oldest sleeper, and its need.
+    #[inline]
+    pub fn oldest(&self) -> Option<(WaiterId, u32)> {
+        self.asleep.first_key_value().map(|(id, (need, _))| (*id, *need))
+    }
+
+    pub fn join(&mut self, need: u32, waker: &Waker) -> WaiterId {
+        let id = WaiterId(NonZeroU64::MIN.saturating_add(self.joined));
+        self.joined += 1;
+        self.sleep(id, need, waker);
         id
     }
 
-    #[inline]
-    pub fn oldest(&self) -> Option<(WaiterId, Request)> {
-        self.waiting.first_key_value().map(|(id, (request, _))| (*id, *request))
+    fn sleep(&mut self, id: WaiterId, need: u32, waker: &Waker) {
+        self.watch.use_current_runtime();
+        self.weight += weight(need);
+        self.asleep.insert(id, (need, waker.clone()));
     }
 
-    pub fn serve(&mut self, id: WaiterId, grant: Grant, wakers: &mut Wakers) {
-        if let Some((_, waker)) = self.waiting.remove(&id) {
-            self.served.insert(id, grant);
+    /// Wakes a sleeper to take what it needs.
+    pub fn call(&mut self, id: WaiterId, now: Time, wakers: &mut Wakers) {
+        if let Some((need, waker)) = self.asleep.remove(&id) {
+            self.held += u64::from(need);
+            self.called.insert(id, (need, now + GRACE));
             wakers.push(waker);
         }
     }
 
-    /// Has the oldest waiter look again at how long it must wait.
-    pub fn nudge_oldest(&self, wakers: &mut Wakers) {
-        if let Some((_, (_, waker))) = self.waiting.first_key_value() {
+    /// A waiter is being polled. If it has been called, `take` is tried, and told whether no older waiter is asleep.
+    /// Unless that gives something, it sleeps on.
+    pub fn arrive<T>(
+        &mut self,
+        (id, need): (WaiterId, u32),
+        waker: &Waker,
+        wakers: &mut Wakers,
+        take: impl FnOnce(bool) -> Option<T>,
+    ) -> Option<T> {
+        if let Some((_, stored)) = self.asleep.get_mut(&id) {
+            if !stored.will_wake(waker) {
+                wakers.discard(std::mem::replace(stored, waker.clone()));
+            }
+            return None;
+        }
+        self.unanswered = 0;
+        self.leave(id, wakers);
+        let taken = take(self.oldest().is_none_or(|(oldest, _)| id < oldest));
+        if taken.is_none() {
+            self.sleep(id, need, waker);
+        }
+        taken
+    }
+
+    pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {
+        if let Some((need, _)) = self.called.remove(&id) {
+            (self.held, self.weight) = (self.held - u64::from(need), self.weight - weight(need));
+        } else if let Some((need, waker)) = self.asleep.remove(&id) {
+            self.weight -= weight(need);
+            wakers.discard(waker);
+        }
+    }
+
+    /// Stops holding anything for those that were called and have not come.
+    #[inline]
+    pub fn lapse(&mut self, now: Time, wakers: &mut Wakers) {
+        while let Some((&id, _)) = self.called.first_key_value().filter(|(_, (_, lapses))| now >= *lapses) {
+            self.leave(id, wakers);
+        }
+    }
+
+    /// Has the oldest sleeper come back by `due`. It is woken to set its timer, unless it is the one being `polled` or
+    /// will come in time anyway. Returns `due` if it is the one being polled.
+    pub fn appoint(&mut self, due: Time, polled: Option<WaiterId>, wakers: &mut Wakers) -> Option<Time> {
+        let (&oldest, (_, waker)) = self.asleep.first_key_value()?;
+        if polled != Some(oldest) {
+            if self.appointment.is_some_and(|(id, time)| id == oldest && time <= due) {
+                return None;
+            }
             wakers.push(waker.clone());
         }
+        self.appointment = Some((oldest, due));
+        (polled == Some(oldest)).then_some(due)
     }
 
-    /// The waiter's grant, if it has been served. If not, `waker` is the one to wake, and any that it replaces goes to
-    /// `spent`, to be dropped outside the lock.
-    pub fn collect(&mut self, id: WaiterId, waker: &Waker, spent: &mut Option<Waker>) -> Option<Grant> {
-        let grant = self.served.remove(&id);
-        if grant.is_none()
-            && let Some((_, stored)) = self.waiting.get_mut(&id).filter(|(_, stored)| !stored.will_wake(waker))
-        {
-            *spent = Some(std::mem::replace(stored, waker.clone()));
+    /// When the sleepers have to be looked after, if nobody has come by then.
+    #[inline]
+    pub(super) fn overdue_at(&self) -> Option<Time> {
+        let (oldest, _) = self.oldest()?;
+        let missed = self.appointment.filter(|(id, _)| *id == oldest).map(|(_, due)| due + GRACE);
+        clock::earliest(missed, self.called.first_key_value().map(|(_, (_, lapses))| *lapses))
+    }
+
+    /// Calls the oldest sleepers, and twice as many each time that none comes, so that even a long run of waiters that are
+    /// not being polled is soon passed.
+    pub(super) fn call_roll(&mut self, now: Time, wakers: &mut Wakers) {
+        self.lapse(now, wakers);
+        self.appointment = None;
+        self.unanswered = self.unanswered.saturating_mul(2).clamp(2, self.asleep.len().max(2));
+        for _ in 0..self.unanswered {
+            let Some((id, _)) = self.oldest() else { break };
+            self.call(id, now, wakers);
         }
-        grant
     }
+}
 
-    /// Removes the waiter, and returns its grant if it had been served. Its waker goes to `spent`.
-    pub fn leave(&mut self, id: WaiterId, spent: &mut Option<Waker>) -> Option<Grant> {
-        *spent = self.waiting.remove(&id).map(|(_, waker)| waker);
-        self.served.remove(&id)
-    }
+/// What a waiter adds to [`Waiters::weight`].
+pub(crate) fn weight(need: u32) -> u64 {
+    need.max(1).into()
 }

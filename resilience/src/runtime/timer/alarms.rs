@@ -2,14 +2,14 @@
 //!
 //! Nearly every timeout is cancelled long before it is due, and tokio's timer takes one lock for the whole runtime both to
 //! set and to cancel. So each thread keeps its calls' deadlines in a heap of its own, and sets tokio's timer only for the
-//! earliest. That timer's waker is the heap itself: it wakes the calls that are due and sets the timer again, so no task is
+//! earliest. That timer's waker wakes the calls that are due and sets the timer again, so no task is
 //! involved, and a call that is not being polled delays no other.
 
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use slab::Slab;
@@ -22,6 +22,8 @@ use crate::runtime::sync::Wakers;
 
 /// The room that a heap starts with, and goes back to when it falls idle.
 const RESERVE: usize = 256;
+/// A heap with more room than this, and nearly all of it unused, is what a burst has left.
+const OVERGROWN: usize = 16 * RESERVE;
 
 thread_local! {
     static CURRENT: RefCell<Option<Arc<Alarms>>> = const { RefCell::new(None) };
@@ -30,8 +32,8 @@ thread_local! {
 }
 
 /// A request to be woken. Dropping it cancels it.
-pub(super) struct Alarm {
-    pub time: Time,
+pub(crate) struct Alarm {
+    pub(super) time: Time,
     alarms: Arc<Alarms>,
     key: usize,
 }
@@ -40,8 +42,13 @@ struct Alarms {
     runtime: runtime::Id,
     /// Whether it belongs to a worker of a multi-thread runtime, which works for no other.
     of_worker: bool,
+    /// The timer's waker.
+    bell: Waker,
     locked: Mutex<Locked>,
 }
+
+/// Weak, so that the timer keeps no heap alive which has neither a thread nor an alarm.
+struct Bell(Weak<Alarms>);
 
 struct Locked {
     entries: Slab<(Time, Status)>,
@@ -50,7 +57,7 @@ struct Locked {
     /// `None` while nothing waits, so that an idle thread keeps no runtime alive.
     sleep: Pin<Box<Option<Sleep>>>,
     /// What `sleep` is set for. No waiting alarm is earlier.
-    wound_to: Time,
+    wound_to: Option<Time>,
 }
 
 enum Status {
@@ -71,15 +78,29 @@ impl Alarm {
         }
         let key = locked.entries.insert((time, Status::Waiting(waker)));
         locked.by_time.push(Reverse((time, key)));
-        if time < locked.wound_to {
+        if locked.wound_to.is_none_or(|wound_to| time < wound_to) {
             alarms.ring(&mut locked, &mut wakers);
         }
+        let is_overgrown = locked.is_overgrown();
         drop(locked);
+        if is_overgrown {
+            // Its keys are in use, so it cannot shrink. It goes with its last alarm, and the thread starts another.
+            let _retired = CURRENT.try_with(RefCell::take);
+        }
         Some(Self { time, alarms, key })
     }
 
+    /// As [`set`](Self::set), from any thread. `None` on one that is being torn down.
+    pub fn set_on(runtime: &Handle, time: Time, waker: &Waker) -> Option<Self> {
+        if Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed()) {
+            return None;
+        }
+        let _entered = runtime.enter();
+        Self::set(time, waker)
+    }
+
     /// `None` if it has to be set again.
-    pub fn poll(&self, waker: &Waker) -> Option<Poll<()>> {
+    pub(super) fn poll(&self, waker: &Waker) -> Option<Poll<()>> {
         let _replaced;
         match &mut self.alarms.lock().entries[self.key].1 {
             Status::Waiting(stored) => {
@@ -104,9 +125,11 @@ impl Drop for Alarm {
                 locked.stop();
             }
         } else if locked.by_time.len() >= 2 * locked.entries.len() + RESERVE / 2 {
-            let Locked { entries, by_time, .. } = &mut *locked;
-            by_time.clear();
-            by_time.extend(entries.iter().map(|(key, (time, _))| Reverse((*time, key))));
+            locked.sweep();
+        }
+        if locked.entries.len().is_power_of_two() && locked.is_overgrown() {
+            locked.entries.shrink_to_fit();
+            locked.by_time.shrink_to_fit();
         }
     }
 }
@@ -131,10 +154,11 @@ impl Alarms {
     #[cold]
     fn new(runtime: &Handle, on_worker: bool) -> Arc<Self> {
         let (entries, by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
-        Arc::new(Self {
+        Arc::new_cyclic(|this| Self {
+            bell: Arc::new(Bell(this.clone())).into(),
             runtime: runtime.id(),
             of_worker: on_worker && runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
-            locked: Mutex::new(Locked { entries, by_time, sleep: Box::pin(None), wound_to: Time::NEVER }),
+            locked: Mutex::new(Locked { entries, by_time, sleep: Box::pin(None), wound_to: None }),
         })
     }
 
@@ -143,22 +167,21 @@ impl Alarms {
     }
 
     /// Wakes the alarms that are due, and sets the timer for the next.
-    fn ring(self: &Arc<Self>, locked: &mut Locked, wakers: &mut Wakers) {
+    fn ring(&self, locked: &mut Locked, wakers: &mut Wakers) {
         let mut fired_for = None;
         while let Some(next) = locked.wake_until(clock::now(), || Status::Rung, wakers) {
             // A timer fires before its time only when its runtime shuts down.
             let Some(mut sleep) = locked.sleep.as_mut().as_pin_mut().filter(|_| fired_for != Some(next)) else {
-                locked.wake_until(Time::NEVER, || Status::Abandoned, wakers);
+                locked.wake_until(Time::MAX, || Status::Abandoned, wakers);
                 break;
             };
             let winding = Winding::begin();
             sleep.as_mut().reset(next.instant());
             // Unconstrained, or a body that uses up its task's cooperative budget could never time out.
-            let waker = Waker::from(self.clone());
-            let mut context = Context::from_waker(&waker);
+            let mut context = Context::from_waker(&self.bell);
             let is_set = !sleep.is_elapsed() && Pin::new(&mut unconstrained(sleep)).poll(&mut context).is_pending();
             if is_set && !winding.was_woken() {
-                locked.wound_to = next;
+                locked.wound_to = Some(next);
                 return;
             }
             fired_for = Some(next);
@@ -167,13 +190,13 @@ impl Alarms {
     }
 }
 
-impl Wake for Alarms {
+impl Wake for Bell {
     fn wake(self: Arc<Self>) {
         if WINDING.get().is_some() {
             return WINDING.set(Some(true));
         }
-        let mut wakers = Wakers::default();
-        self.ring(&mut self.lock(), &mut wakers);
+        let (Some(alarms), mut wakers) = (self.0.upgrade(), Wakers::default()) else { return };
+        alarms.ring(&mut alarms.lock(), &mut wakers);
     }
 }
 
@@ -216,9 +239,23 @@ impl Locked {
         }
     }
 
+    /// Takes the cancelled alarms out of the heap, in a time that depends on its length and not on its room.
+    fn sweep(&mut self) {
+        let mut by_time = std::mem::take(&mut self.by_time).into_vec();
+        by_time.retain(|&Reverse((time, key))| self.entries.get(key).is_some_and(|entry| entry.0 == time));
+        // Alarms that had the same key and the same time look alike.
+        by_time.sort_unstable();
+        by_time.dedup();
+        self.by_time = by_time.into();
+    }
+
+    fn is_overgrown(&self) -> bool {
+        self.entries.capacity() > OVERGROWN.max(16 * self.entries.len())
+    }
+
     fn stop(&mut self) {
         self.sleep.set(None);
-        self.wound_to = Time::NEVER;
+        self.wound_to = None;
         if self.entries.is_empty() && self.entries.capacity() > RESERVE {
             (self.entries, self.by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
         }
@@ -234,7 +271,7 @@ mod tests {
         let alarms = Alarms::current().unwrap();
         let (_locked, winding) = (alarms.lock(), Winding::begin());
         assert!(!winding.was_woken());
-        Waker::from(alarms.clone()).wake();
+        alarms.bell.wake_by_ref();
         assert!(winding.was_woken());
     }
 }

@@ -4,29 +4,30 @@ mod alarms;
 
 use std::sync::Once;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use alarms::Alarm;
+pub(crate) use alarms::Alarm;
 
 use crate::runtime::clock::{self, Time};
+
+/// How long a task that has been woken may take to run, before it is taken for one that is not being polled.
+pub(crate) const GRACE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(crate) struct Timer(Option<Alarm>);
 
 impl Timer {
     /// Ready at `time` and never before. It replaces any earlier request.
-    #[inline]
     pub fn poll_until(&mut self, time: Time, cx: &mut Context<'_>) -> Poll<()> {
-        if time == Time::NEVER { Poll::Pending } else { self.poll_alarm(time, cx) }
-    }
-
-    fn poll_alarm(&mut self, time: Time, cx: &mut Context<'_>) -> Poll<()> {
-        if let Some(poll) = self.0.as_ref().filter(|alarm| alarm.time == time).and_then(|alarm| alarm.poll(cx.waker()))
-        {
-            return poll;
+        let poll = self.0.as_ref().filter(|alarm| alarm.time == time).and_then(|alarm| alarm.poll(cx.waker()));
+        if poll == Some(Poll::Pending) {
+            return Poll::Pending;
         }
         self.0 = None;
-        self.0 = Alarm::set(time, cx.waker());
-        if self.0.is_some() { Poll::Pending } else { poll_without_runtime(time, cx) }
+        poll.unwrap_or_else(|| {
+            self.0 = Alarm::set(time, cx.waker());
+            if self.0.is_some() { Poll::Pending } else { poll_without_runtime(time, cx) }
+        })
     }
 }
 

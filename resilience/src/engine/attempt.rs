@@ -1,0 +1,155 @@
+//! One attempt: where it stands, what it holds, and how it gives that back.
+
+use std::time::Duration;
+
+use super::call::Params;
+use super::context::Notes;
+use crate::base::classify::Health;
+use crate::mechanism::bulkhead::{Measurement, Slot};
+use crate::mechanism::circuit::{Sample, Ticket};
+use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::sync::{Stripe, WaiterId};
+
+/// Plain data: its [`Call`](super::Call) sees to it that the permits are released.
+pub(super) struct Attempt {
+    /// From 1.
+    pub number: u32,
+    pub state: State,
+    /// Its body is being polled, so a call that is dropped now is unwinding from the body's panic.
+    pub in_body: bool,
+    pub permits: Permits,
+    /// When it might be admitted, if it was refused.
+    pub retry_after: OptionalDuration,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum State {
+    /// A call's first attempt, before it is polled.
+    New,
+    /// A retry or a hedge that may start at this time, once the task has yielded.
+    Planned(Time),
+    Waiting(Wait),
+    Refused,
+    /// Admitted, but held up by chaos until this time.
+    Delayed(Timing, Time),
+    Running(Timing),
+    /// It has succeeded, and the rest of its result is arriving. The times are those of its start and of that success.
+    Streaming(Option<(Time, Time)>),
+    Done,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Wait {
+    pub on: WaitOn,
+    /// The end of the backoff, or of the queue's `max_wait`.
+    pub until: Time,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum WaitOn {
+    Backoff,
+    Tokens(WaiterId),
+    Slot(WaiterId),
+}
+
+/// Empty unless something needs it, since reading the clock costs as much as the rest of a call.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Timing {
+    pub started: Option<Time>,
+    pub times_out: Option<Time>,
+}
+
+/// Each is released once, by taking it.
+#[derive(Default)]
+pub(super) struct Permits {
+    /// The circuit's.
+    pub ticket: Option<Ticket>,
+    /// The bulkhead's.
+    pub slot: Option<Slot>,
+    /// The rate limit's tokens, and whatever else the body can change.
+    pub notes: Notes,
+}
+
+impl Attempt {
+    #[inline]
+    pub fn new(number: u32, state: State) -> Self {
+        Self { number, state, in_body: false, permits: Permits::default(), retry_after: OptionalDuration::NONE }
+    }
+
+    #[inline]
+    pub fn has_started(&self) -> bool {
+        matches!(self.state, State::Delayed(..) | State::Running(_) | State::Streaming(_))
+    }
+
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    /// Empty unless it is on its way to an outcome.
+    #[inline]
+    pub fn timing(&self) -> Timing {
+        match self.state {
+            State::Delayed(timing, _) | State::Running(timing) => timing,
+            _ => Timing::default(),
+        }
+    }
+
+    /// When it started and when it had its outcome, if it is timed.
+    pub fn span(&self) -> Option<(Time, Time)> {
+        match self.state {
+            State::Streaming(span) => span,
+            _ => Some((self.timing().started?, clock::now())),
+        }
+    }
+
+    /// Tells the circuit how it went.
+    #[inline(always)]
+    pub fn hand_in_ticket(&mut self, params: &Params, health: Health) {
+        let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), params.circuit()) else { return };
+        let plain_success = health == Health::Success && !ticket.is_timed();
+        if !(plain_success && circuit.count_success(ticket, Stripe::current(), clock::soon())) {
+            self.report(params, ticket, health, health != Health::Unknown);
+        }
+    }
+
+    #[inline(never)]
+    pub fn report(&self, params: &Params, ticket: Ticket, health: Health, may_be_slow: bool) {
+        let Some(circuit) = params.circuit() else { return };
+        let timed = may_be_slow && ticket.is_timed();
+        let slow = timed && self.span().is_some_and(|(started, ended)| circuit.is_slow(ended.since(started)));
+        circuit.record(ticket, Sample { health, slow }, Stripe::current(), clock::now);
+    }
+
+    /// Settles the tokens and frees the slot. `overloaded` is what it showed of the dependency, if it showed anything.
+    #[inline(always)]
+    pub fn release(&mut self, params: &Params, overloaded: Option<bool>) {
+        if let Some(used) = self.permits.notes.tokens_used.take() {
+            let used = if self.has_started() { used } else { 0 };
+            if let Some(limit) = params.rate_limit().filter(|_| used != params.cost) {
+                limit.settle(params.cost, used);
+            }
+        }
+        if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), params.bulkhead()) {
+            let measurement = if slot == Slot::MEASURED { self.measure(overloaded) } else { None };
+            bulkhead.release(slot, self.permits.notes.lent_as.take(), Stripe::current(), measurement);
+        }
+        self.state = State::Done;
+    }
+
+    fn measure(&self, overloaded: Option<bool>) -> Option<Measurement> {
+        let (started, ended) = self.span()?;
+        Some(Measurement { started, ended, overloaded: overloaded? })
+    }
+
+    /// Gives up its place in a queue, if it has one. For tokens, it returns how long a new attempt would wait.
+    pub fn leave_queue(&self, params: &Params) -> Option<Duration> {
+        let State::Waiting(wait) = self.state else { return None };
+        match wait.on {
+            WaitOn::Tokens(id) => return params.rate_limit()?.leave(id, params.cost),
+            WaitOn::Slot(id) => params.bulkhead()?.leave(id),
+            WaitOn::Backoff => {}
+        }
+        None
+    }
+}

@@ -1,0 +1,150 @@
+//! What comes after an attempt. It reads no clock, takes no lock and counts nothing.
+
+use std::time::Duration;
+
+use crate::base::classify::Verdict;
+use crate::mechanism::counters::StopReason;
+use crate::runtime::clock::Time;
+
+/// Whether the operation may be sent again. The strictest is the greatest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Repeat {
+    Always,
+    /// Only after a failure that is known not to have reached the dependency.
+    IfNotSent,
+    Never,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Trigger {
+    Ended(Verdict),
+    HedgeDue,
+}
+
+/// What bears on another attempt.
+#[derive(Clone, Copy)]
+pub(super) struct Facts {
+    /// How many more retries or hedges `max` allows.
+    pub attempts_left: u32,
+    pub repeat: Repeat,
+    pub circuit_blocks: bool,
+    pub budget_left: bool,
+    /// The backoff, which is zero for a hedge. `None` if the server has asked for a longer wait than there can be.
+    pub wait: Option<Duration>,
+    pub now: Time,
+    pub deadline: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Next {
+    StartAfter(Duration),
+    /// Start nothing, and leave the result to the attempts that are still running.
+    AwaitOthers,
+    /// End the call with this outcome. There is a reason if the outcome could have been retried.
+    Finish(Option<StopReason>),
+}
+
+/// `facts` are asked for only if they matter, and are `None` for a policy that has neither retries nor hedges.
+#[inline]
+pub(super) fn decide(trigger: Trigger, others_running: bool, facts: impl FnOnce() -> Option<Facts>) -> Next {
+    let stop = |reason| if others_running { Next::AwaitOthers } else { Next::Finish(reason) };
+    let not_sent = match trigger {
+        Trigger::Ended(verdict) if verdict.is_retryable() => verdict.not_sent,
+        // A refusal, ours or a nested policy's, says nothing of how the other attempts will fare.
+        Trigger::Ended(verdict) if verdict.is_refusal() => return stop(None),
+        Trigger::Ended(_) => return Next::Finish(None),
+        Trigger::HedgeDue => false,
+    };
+    let Some(facts) = facts() else { return stop(None) };
+    let may_repeat = facts.repeat == Repeat::Always || (facts.repeat == Repeat::IfNotSent && not_sent);
+    stop(Some(match facts.wait {
+        _ if facts.attempts_left == 0 => StopReason::Exhausted,
+        _ if !may_repeat => StopReason::NotRepeatable,
+        _ if facts.circuit_blocks => StopReason::CircuitOpen,
+        _ if !facts.budget_left => StopReason::Budget,
+        None => StopReason::Hint,
+        Some(wait) if facts.deadline.is_some_and(|deadline| facts.now + wait >= deadline) => StopReason::Deadline,
+        Some(wait) => return Next::StartAfter(wait),
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Next::{AwaitOthers, Finish, StartAfter};
+    use super::Trigger::{Ended, HedgeDue};
+    use super::*;
+
+    const WAIT: Duration = Duration::from_millis(100);
+    const FAILED: Trigger = Ended(Verdict::transient());
+    const CLEAR: Facts = Facts {
+        attempts_left: 1,
+        repeat: Repeat::Always,
+        circuit_blocks: false,
+        budget_left: true,
+        wait: Some(WAIT),
+        now: Time::MIN,
+        deadline: None,
+    };
+
+    /// What comes next for a lone attempt, and beside others.
+    fn next(trigger: Trigger, facts: Option<Facts>) -> [Next; 2] {
+        [false, true].map(|others_running| decide(trigger, others_running, || facts))
+    }
+
+    #[test]
+    fn the_verdict_says_whether_another_attempt_is_wanted_and_whether_it_beats_the_others() {
+        for (trigger, expected) in [
+            (Ended(Verdict::success()), [Finish(None); 2]),
+            (Ended(Verdict::permanent()), [Finish(None); 2]),
+            (Ended(Verdict::fatal()), [Finish(None); 2]),
+            (Ended(Verdict::refused()), [Finish(None), AwaitOthers]),
+            (Ended(Verdict::conflict()), [StartAfter(WAIT); 2]),
+            (FAILED, [StartAfter(WAIT); 2]),
+            (HedgeDue, [StartAfter(WAIT); 2]),
+        ] {
+            assert_eq!(next(trigger, Some(CLEAR)), expected, "{trigger:?}");
+        }
+        assert_eq!(next(FAILED, None), [Finish(None), AwaitOthers]);
+    }
+
+    #[test]
+    fn each_obstacle_is_the_reason_until_a_weightier_one_joins_it() {
+        type Obstacle = fn(&mut Facts);
+        let obstacles: [(Obstacle, StopReason); 6] = [
+            (|facts| facts.deadline = Some(facts.now + WAIT), StopReason::Deadline),
+            (|facts| facts.wait = None, StopReason::Hint),
+            (|facts| facts.budget_left = false, StopReason::Budget),
+            (|facts| facts.circuit_blocks = true, StopReason::CircuitOpen),
+            (|facts| facts.repeat = Repeat::Never, StopReason::NotRepeatable),
+            (|facts| facts.attempts_left = 0, StopReason::Exhausted),
+        ];
+        let mut together = CLEAR;
+        for (add, reason) in obstacles {
+            let mut alone = CLEAR;
+            add(&mut alone);
+            add(&mut together);
+            for (trigger, facts) in [(FAILED, alone), (FAILED, together), (HedgeDue, alone)] {
+                assert_eq!(next(trigger, Some(facts)), [Finish(Some(reason)), AwaitOthers]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_wait_may_end_just_before_the_deadline() {
+        let deadline = Some(CLEAR.now + WAIT + Duration::from_nanos(1));
+        assert_eq!(next(FAILED, Some(Facts { deadline, ..CLEAR }))[0], StartAfter(WAIT));
+    }
+
+    #[test]
+    fn what_is_not_safe_to_repeat_is_repeated_only_if_it_was_not_sent() {
+        let (not_sent, stopped) = (Ended(Verdict::transient().not_sent()), Finish(Some(StopReason::NotRepeatable)));
+        for (repeat, trigger, expected) in [
+            (Repeat::IfNotSent, not_sent, StartAfter(WAIT)),
+            (Repeat::IfNotSent, FAILED, stopped),
+            (Repeat::IfNotSent, HedgeDue, stopped),
+            (Repeat::Never, not_sent, stopped),
+        ] {
+            assert_eq!(next(trigger, Some(Facts { repeat, ..CLEAR }))[0], expected, "{repeat:?}, {trigger:?}");
+        }
+    }
+}

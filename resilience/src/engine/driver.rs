@@ -1,0 +1,195 @@
+//! Drives a call in a task: it polls an attempt's body, and does the waiting.
+//!
+//! The attribute awaits [`Call::attempt`] in a loop of its own, since each attempt borrows the function's arguments.
+//! Callers that have a closure use the same loop in [`Attempts`].
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::admit::Blocked;
+use super::call::Call;
+use super::hedge::Hedges;
+use super::settle::Ended;
+use crate::base::classify::Verdict;
+use crate::base::rejection::{Rejection, RejectionKind};
+use crate::runtime::clock::Time;
+use crate::runtime::timer::Timer;
+
+impl Call {
+    /// Waits out any backoff, gets admitted, and runs `body` until it ends or is cut short.
+    #[inline]
+    pub fn attempt<'a, F: Future>(&'a mut self, body: Pin<&'a mut F>) -> AttemptFuture<'a, F> {
+        AttemptFuture { call: self, body, timer: Timer::default() }
+    }
+
+    /// `sleep_until` is ready if its time has come, and otherwise has the task woken then.
+    #[inline(always)]
+    fn poll_attempt<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
+        body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Result<T, RejectionKind>> {
+        while let Err(blocked) = self.admit(cx.waker()) {
+            match blocked {
+                Blocked::Refused(kind) => return Poll::Ready(Err(kind)),
+                Blocked::Until(Some(time)) => ready!(sleep_until(time, cx)),
+                Blocked::Until(None) => return Poll::Pending,
+                Blocked::Yield => {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+            }
+        }
+        let times_out = self.attempt.timing().times_out;
+        if let Poll::Ready(output) = self.enter(times_out, || body(cx)) {
+            return Poll::Ready(Ok(output));
+        }
+        let Some(cutoff) = self.params.cutoff(times_out, RejectionKind::TimedOut) else { return Poll::Pending };
+        sleep_until(cutoff.at, cx).map(|()| Err(cutoff.limit))
+    }
+
+    /// Polls an attempt whose body is made only once it is admitted, and is dropped as soon as it has an outcome.
+    #[inline(always)]
+    pub(super) fn poll_operation<Fut: Future>(
+        &mut self,
+        cx: &mut Context<'_>,
+        sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
+        mut body: Pin<&mut Option<Fut>>,
+        make: &mut impl FnMut() -> Fut,
+    ) -> Poll<Result<Fut::Output, RejectionKind>> {
+        let outcome = ready!(self.poll_attempt(cx, sleep_until, |cx| {
+            if body.is_none() {
+                body.set(Some(make()));
+            }
+            body.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
+        }));
+        body.set(None);
+        Poll::Ready(outcome)
+    }
+}
+
+/// The future of [`Call::attempt`].
+pub struct AttemptFuture<'a, F> {
+    call: &'a mut Call,
+    body: Pin<&'a mut F>,
+    timer: Timer,
+}
+
+impl<F: Future> Future for AttemptFuture<'_, F> {
+    type Output = Result<F::Output, RejectionKind>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { call, body, timer } = self.get_mut();
+        call.poll_attempt(cx, |time, cx| timer.poll_until(time, cx), |cx| body.as_mut().poll(cx))
+    }
+}
+
+pin_project! {
+    /// All the attempts of one call. The body comes first, to be dropped before the permits are.
+    pub(crate) struct Attempts<Fut> {
+        #[pin]
+        body: Option<Fut>,
+        hedges: Hedges<Fut>,
+        timer: Timer,
+        call: Call,
+    }
+
+    impl<Fut> PinnedDrop for Attempts<Fut> {
+        #[inline(always)]
+        fn drop(this: Pin<&mut Self>) {
+            let this = this.project();
+            if !this.hedges.is_empty() {
+                this.hedges.cancel(this.call, this.body);
+            }
+        }
+    }
+}
+
+impl<Fut> Attempts<Fut> {
+    /// `body` is the first attempt's future, if that exists already.
+    #[inline(always)]
+    pub fn new(call: Call, body: Option<Fut>) -> Self {
+        Self { body, hedges: Hedges::default(), timer: Timer::default(), call }
+    }
+
+    #[inline]
+    pub fn call_mut(&mut self) -> &mut Call {
+        &mut self.call
+    }
+
+    pub fn call(self: Pin<&mut Self>) -> &mut Call {
+        self.project().call
+    }
+}
+
+impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
+    #[inline(always)]
+    pub fn poll(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        mut make: impl FnMut() -> Fut,
+        mut classify: impl FnMut(&Result<T, E>) -> Verdict,
+        mut reject: impl FnMut(Rejection) -> E,
+    ) -> Poll<Ended<T, E>> {
+        let mut this = self.project();
+        if this.call.plan().hedge.is_some() {
+            let (outcome, classified) = ready!(this.hedges.poll(this.call, this.body, this.timer, cx, make, classify));
+            return Poll::Ready(this.call.ended(outcome, classified, reject));
+        }
+        loop {
+            let sleep_until = |time, cx: &mut Context<'_>| this.timer.poll_until(time, cx);
+            let outcome = ready!(this.call.poll_operation(cx, sleep_until, this.body.as_mut(), &mut make));
+            if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject) {
+                return Poll::Ready(ended);
+            }
+        }
+    }
+}
+
+impl Call {
+    /// Runs every attempt that the policy asks for. The attribute expands to this where attempts may overlap.
+    #[inline]
+    pub fn run<T, E, Fut: Future<Output = Result<T, E>>, M, C, R>(
+        self,
+        make: M,
+        classify: C,
+        reject: R,
+    ) -> CallFuture<Fut, M, C, R>
+    where
+        M: FnMut() -> Fut,
+        C: FnMut(&Result<T, E>) -> Verdict,
+        R: FnMut(Rejection) -> E,
+    {
+        CallFuture { attempts: Attempts::new(self, None), make, classify, reject }
+    }
+}
+
+pin_project! {
+    /// The future of [`Call::run`]. An `async fn` would hold the call twice.
+    pub struct CallFuture<Fut, M, C, R> {
+        #[pin]
+        attempts: Attempts<Fut>,
+        make: M,
+        classify: C,
+        reject: R,
+    }
+}
+
+impl<T, E, Fut: Future<Output = Result<T, E>>, M, C, R> Future for CallFuture<Fut, M, C, R>
+where
+    M: FnMut() -> Fut,
+    C: FnMut(&Result<T, E>) -> Verdict,
+    R: FnMut(Rejection) -> E,
+{
+    type Output = Ended<T, E>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        this.attempts.poll(cx, this.make, this.classify, this.reject)
+    }
+}
