@@ -39,11 +39,11 @@ impl Registry {
     /// # Ok::<(), resilience::Error>(())
     /// ```
     pub fn explain(&self, name: &str) -> Option<Explanation> {
-        let model = &self.books().model;
+        let model = &self.state().model;
         let mut explanation = Explanation { options: Vec::new() };
-        if let Some(recipe) = model.recipe(name) {
-            explanation.extend(&recipe.filled(model.defaults()));
-            for used in &recipe.uses {
+        if let Some(resolved) = model.policy(name) {
+            explanation.extend(&resolved.filled(model.defaults()));
+            for used in &resolved.uses {
                 let (option, value) = (Key::name_of(used.state.kind).to_string(), format!("{:?}", used.state.name));
                 explanation.options.push(Explained { option, value, origin: used.origin.clone() });
                 explanation.extend(&model.state(&used.state).0);

@@ -17,10 +17,10 @@ pub(crate) struct FleetLink(Weak<Shared>, Arc<RegistryContext>);
 type States<S> = Vec<Arc<Keyed<S>>>;
 
 impl Registry {
-    pub(crate) fn enlist(&self, instances: u32) -> Result<FleetLink, Error> {
+    pub(crate) fn link_to_fleet(&self, instances: u32) -> Result<FleetLink, Error> {
         let joined = |_| Error::new("the registry has joined a fleet already");
         self.0.context.fleet.set(AtomicBool::new(false)).map_err(joined)?;
-        let live = &mut self.books().live;
+        let live = &mut self.state().live;
         live.instances = Some(instances);
         live.shared.iter().for_each(|state| live.divide_quota(state));
         Ok(FleetLink(Arc::downgrade(&self.0), self.0.context.clone()))
@@ -31,7 +31,7 @@ impl FleetLink {
     /// `None` once the registry is gone.
     pub fn shared_states(&self) -> Option<(States<CircuitBreaker>, States<RateLimiter>)> {
         let registry = Registry(self.0.upgrade()?);
-        let live = &registry.books().live;
+        let live = &registry.state().live;
         let names = |kind| live.shared.iter().filter(move |state| state.kind == kind).map(|state| &state.name);
         Some((
             names(Group::Circuit).filter_map(|name| live.circuits.get(name).cloned()).collect(),

@@ -67,32 +67,32 @@ impl Live {
     }
 
     fn commit_policy(&mut self, name: &Arc<str>, model: &Model) {
-        let (defined, functions) = (model.recipe(name), model.functions(name));
+        let (defined, functions) = (model.policy(name), model.functions(name));
         if defined.is_none() && functions.is_empty() {
             return self.policies.retire(name);
         }
         let unknown = ResolvedPolicy::unknown(name);
-        let recipe = defined.unwrap_or(&unknown);
+        let resolved = defined.unwrap_or(&unknown);
         let existing = self.policies.revive(name);
-        let account =
+        let policy_state =
             existing.as_ref().map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.account());
-        let (options, undefined) = (recipe.filled(model.defaults()), recipe.undefined.as_deref());
+        let (options, undefined) = (resolved.filled(model.defaults()), resolved.undefined.as_deref());
         let states = Bindings {
-            circuit: binding(&self.circuits, recipe, Group::Circuit),
-            bulkhead: binding(&self.bulkheads, recipe, Group::Bulkhead),
-            rate_limit: binding(&self.rate_limits, recipe, Group::RateLimit),
+            circuit: binding(&self.circuits, resolved, Group::Circuit),
+            bulkhead: binding(&self.bulkheads, resolved, Group::Bulkhead),
+            rate_limit: binding(&self.rate_limits, resolved, Group::RateLimit),
         };
 
         for function in functions {
             let (states, undefined) =
                 if function.can_reject() { (states.clone(), undefined) } else { Default::default() };
-            let plan = Plan::new(account.clone(), &function.restrict(&options), states, undefined);
+            let plan = Plan::new(policy_state.clone(), &function.restrict(&options), states, undefined);
             match self.functions.entry(function.site.id()) {
                 Entry::Occupied(plans) => plans.get().replace(plan),
                 Entry::Vacant(vacant) => drop(vacant.insert(Arc::new(PlanCell::new(plan)))),
             }
         }
-        let plan = Plan::new(account, &options, states, undefined);
+        let plan = Plan::new(policy_state, &options, states, undefined);
         match existing {
             // The handles of a removed policy go on under its last settings.
             Some(_) if defined.is_none() => {}
@@ -104,25 +104,25 @@ impl Live {
 
 /// Says whether the state is shared.
 fn commit_state<S: State>(
-    shelf: &mut NameTable<Keyed<S>>,
+    table: &mut NameTable<Keyed<S>>,
     id: &StateId,
     model: &Model,
     context: &Arc<RegistryContext>,
     later: &mut Deferred,
 ) -> bool {
     if !model.has_state(id) {
-        shelf.retire(&id.name);
+        table.retire(&id.name);
         return false;
     }
     let (options, _) = model.state(id);
-    match shelf.revive(&id.name) {
+    match table.revive(&id.name) {
         Some(keyed) => keyed.configure(&options, later),
-        None => shelf.insert(&id.name, Arc::new(Keyed::new(&id.name, &options, context))),
+        None => table.insert(&id.name, Arc::new(Keyed::new(&id.name, &options, context))),
     }
     is_shared(id.kind, &options)
 }
 
-fn binding<S: State>(shelf: &NameTable<Keyed<S>>, recipe: &ResolvedPolicy, kind: Group) -> Option<Binding<S>> {
-    let used = recipe.used(kind)?;
-    Some(Binding::new(shelf.get(&used.state.name)?.clone(), used.named))
+fn binding<S: State>(table: &NameTable<Keyed<S>>, resolved: &ResolvedPolicy, kind: Group) -> Option<Binding<S>> {
+    let used = resolved.used(kind)?;
+    Some(Binding::new(table.get(&used.state.name)?.clone(), used.named))
 }

@@ -83,7 +83,7 @@ pub struct Registry(Arc<Shared>);
 
 struct Shared {
     context: Arc<RegistryContext>,
-    books: Mutex<RegistryState>,
+    state: Mutex<RegistryState>,
 }
 
 #[derive(Default)]
@@ -111,13 +111,13 @@ impl Registry {
 
     fn create(seed: Option<u64>) -> Self {
         let context = Arc::new(RegistryContext { random: Random::new(seed), ..RegistryContext::default() });
-        let books = RegistryState { live: Live::new(context.clone()), ..RegistryState::default() };
-        Self(Arc::new(Shared { context, books: Mutex::new(books) }))
+        let state = RegistryState { live: Live::new(context.clone()), ..RegistryState::default() };
+        Self(Arc::new(Shared { context, state: Mutex::new(state) }))
     }
 
     fn with_functions(seed: Option<u64>, later: &mut Deferred) -> Self {
         let registry = Self::create(seed);
-        registry.books().add_functions(inventory::iter::<&Site>().copied().collect(), later);
+        registry.state().add_functions(inventory::iter::<&Site>().copied().collect(), later);
         registry
     }
 
@@ -125,8 +125,8 @@ impl Registry {
         &self.0.context
     }
 
-    fn books(&self) -> MutexGuard<'_, RegistryState> {
-        self.0.books.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, RegistryState> {
+        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Reports every conflict between definitions, every name that nothing defines, and every entry of the file that
@@ -136,14 +136,14 @@ impl Registry {
     ///
     /// If there is any such problem.
     pub fn check(&self) -> Result<(), Error> {
-        let RegistryState { model, live, .. } = &*self.books();
+        let RegistryState { model, live, .. } = &*self.state();
         let problems = model.problems(&model.everything()).into_iter().map(|problem| problem.text);
         Error::unless_empty(problems.chain(model.unused_entries()).chain(live.sharing_problems()))
     }
 
     /// The names of all policies, in order.
     pub fn policy_names(&self) -> Vec<String> {
-        self.books().model.defined().map(str::to_owned).collect()
+        self.state().model.defined().map(str::to_owned).collect()
     }
 
     /// Removes what the builder defined under `name`, and says whether there was anything.
@@ -152,7 +152,7 @@ impl Registry {
     /// get [`UnknownPolicy`](crate::RejectionKind::UnknownPolicy), unless something else defines it too.
     pub fn remove(&self, name: &str) -> bool {
         let mut later = Deferred::default();
-        let RegistryState { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.state();
         let (previous, touched) = model.set_built(name, None);
         live.commit(model, &touched, &mut later);
         previous.is_some()
@@ -180,14 +180,14 @@ impl Registry {
     }
 
     pub(crate) fn plans(&self, name: &str) -> Option<Arc<PlanCell>> {
-        let RegistryState { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.state();
         model.mark_used(name).then(|| live.policies.get(name).cloned())?
     }
 
     /// Sets what the builder defines under `name`.
     pub(crate) fn define(&self, name: &str, options: Options) -> Result<Arc<PlanCell>, Error> {
         let mut later = Deferred::default();
-        let RegistryState { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.state();
         let (previous, touched) = model.set_built(name, Some(Arc::new(options)));
         let blocking = model.problems(&touched).into_iter().filter(|problem| problem.blocks);
         if let Err(error) = Error::unless_empty(blocking.map(|problem| problem.text)) {

@@ -75,45 +75,45 @@ impl Registry {
     /// Puts an override in force, in place of any of the same option, and gives it its `id`.
     pub(crate) fn set_override(&self, mut entry: Override) -> Result<Override, Refusal> {
         let mut later = Deferred::default();
-        let books = &mut *self.books();
-        entry.aim(&books.model)?;
-        entry.id = books.overrides.last_id + 1;
+        let state = &mut *self.state();
+        entry.aim(&state.model)?;
+        entry.id = state.overrides.last_id + 1;
 
         let is_other = |other: &&Override| (other.kind, &other.name, other.key) != (entry.kind, &entry.name, entry.key);
-        let live: Vec<Override> = books.overrides.live.iter().filter(is_other).chain([&entry]).cloned().collect();
+        let live: Vec<Override> = state.overrides.live.iter().filter(is_other).chain([&entry]).cloned().collect();
         if live.len() > MAX_OVERRIDES {
             return Err(Refusal::TooMany);
         }
-        let next = books.model.with_overrides(layer(&live));
-        next.is_no_worse_than(&books.model).map_err(Refusal::Unfit)?;
-        self.expire_at(entry.ends, &mut books.overrides.keeper).map_err(Refusal::NoThread)?;
+        let next = state.model.with_overrides(layer(&live));
+        next.is_no_worse_than(&state.model).map_err(Refusal::Unfit)?;
+        self.expire_at(entry.ends, &mut state.overrides.keeper).map_err(Refusal::NoThread)?;
 
-        (books.overrides.live, books.overrides.last_id) = (live, entry.id);
+        (state.overrides.live, state.overrides.last_id) = (live, entry.id);
         let (id, setting, reason) = (entry.id, entry.to_string(), entry.reason.clone());
         let ttl = entry.ends.since(clock::now());
         later.push(move || tracing::warn!(id, %setting, ?ttl, ?reason, "override set"));
-        books.replace_model(next, Vec::new(), &mut later);
+        state.replace_model(next, Vec::new(), &mut later);
         Ok(entry)
     }
 
     /// Ends an override early, if it is still in force.
     pub(crate) fn withdraw_override(&self, id: u64) -> Option<Override> {
         let mut later = Deferred::default();
-        let mut books = self.books();
-        let entry = books.overrides.live.iter().find(|entry| entry.id == id)?.clone();
-        books.end_overrides(|entry| entry.id == id, &Ending::Withdrawn, &mut later);
-        books.overrides.keeper.iter().for_each(Thread::unpark);
+        let mut state = self.state();
+        let entry = state.overrides.live.iter().find(|entry| entry.id == id)?.clone();
+        state.end_overrides(|entry| entry.id == id, &Ending::Withdrawn, &mut later);
+        state.overrides.keeper.iter().for_each(Thread::unpark);
         Some(entry)
     }
 
     /// Those in force, oldest first.
     pub(crate) fn overrides(&self) -> Vec<Override> {
-        self.books().overrides.live.clone()
+        self.state().overrides.live.clone()
     }
 
     /// The last few that have ended, oldest first.
     pub(crate) fn ended_overrides(&self) -> Vec<Ended> {
-        self.books().overrides.ended.iter().cloned().collect()
+        self.state().overrides.ended.iter().cloned().collect()
     }
 
     fn expire_at(&self, time: Time, keeper: &mut Option<Thread>) -> io::Result<()> {
@@ -145,11 +145,11 @@ impl Registry {
 fn expire(registry: &Weak<Shared>, is_keeper: bool) -> Option<Duration> {
     let registry = Registry(registry.upgrade()?);
     let mut later = Deferred::default();
-    let mut books = registry.books();
+    let mut state = registry.state();
     let (now, lag) = (clock::now(), if is_keeper { KEEPER_LAG } else { Duration::ZERO });
-    books.end_overrides(|entry| entry.ends + lag <= now, &Ending::Expired, &mut later);
-    let next = books.overrides.live.iter().map(|entry| entry.ends + lag).min();
-    books.overrides.keeper.take_if(|_| is_keeper && next.is_none());
+    state.end_overrides(|entry| entry.ends + lag <= now, &Ending::Expired, &mut later);
+    let next = state.overrides.live.iter().map(|entry| entry.ends + lag).min();
+    state.overrides.keeper.take_if(|_| is_keeper && next.is_none());
     next.map(|next| next.since(clock::now()))
 }
 
@@ -241,7 +241,7 @@ impl Override {
             let exists = model.has_state(&StateId { kind: self.kind, name: self.name.clone() });
             return if exists { Ok(()) } else { Err(Refusal::NoSuchName) };
         }
-        let used = model.recipe(&self.name).ok_or(Refusal::NoSuchName)?.used(self.key.group);
+        let used = model.policy(&self.name).ok_or(Refusal::NoSuchName)?.used(self.key.group);
         if let Some(used) = used.filter(|used| !self.key.is_name() && (used.named || used.origin != Origin::Override)) {
             (self.kind, self.name) = (used.state.kind, used.state.name.clone());
         }

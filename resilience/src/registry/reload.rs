@@ -19,20 +19,20 @@ impl Registry {
     /// Applies a configuration or records why not, and starts a new [`Watch`] if it is applied.
     pub(crate) fn begin_watch(&self, source: &Arc<str>, loaded: Loaded) -> Result<Watch, Error> {
         let mut later = Deferred::default();
-        let mut books = self.books();
-        let outcome = books.set_file(loaded, Gaps::Log, &mut later);
-        self.record(&mut books, source, outcome, &mut later)?;
-        books.watch.0 += 1;
-        Ok(books.watch)
+        let mut state = self.state();
+        let outcome = state.set_file(loaded, Gaps::Log, &mut later);
+        self.record(&mut state, source, outcome, &mut later)?;
+        state.watch.0 += 1;
+        Ok(state.watch)
     }
 
     pub(crate) fn is_watched_by(&self, watch: Watch) -> bool {
-        self.books().watch == watch
+        self.state().watch == watch
     }
 
     pub(crate) fn end_watch(&self, watch: Watch) {
-        let mut books = self.books();
-        books.watch.0 += u64::from(books.watch == watch);
+        let mut state = self.state();
+        state.watch.0 += u64::from(state.watch == watch);
     }
 
     /// Applies a configuration or records why not. A watch that has ended does neither.
@@ -43,23 +43,23 @@ impl Registry {
         watch: Option<Watch>,
     ) -> Result<(), Error> {
         let mut later = Deferred::default();
-        let mut books = self.books();
-        if watch.is_some_and(|watch| watch != books.watch) {
+        let mut state = self.state();
+        if watch.is_some_and(|watch| watch != state.watch) {
             return Ok(());
         }
         let gaps = if watch.is_some() { Gaps::Refuse } else { Gaps::Log };
-        let outcome = loaded.and_then(|loaded| books.set_file(loaded, gaps, &mut later));
-        self.record(&mut books, source, outcome, &mut later)
+        let outcome = loaded.and_then(|loaded| state.set_file(loaded, gaps, &mut later));
+        self.record(&mut state, source, outcome, &mut later)
     }
 
     fn record(
         &self,
-        books: &mut RegistryState,
+        state: &mut RegistryState,
         source: &Arc<str>,
         outcome: Result<usize, Error>,
         later: &mut Deferred,
     ) -> Result<(), Error> {
-        let (reloads, source, context) = (&mut books.reloads, source.clone(), self.0.context.clone());
+        let (reloads, source, context) = (&mut state.reloads, source.clone(), self.0.context.clone());
         let had_failed = reloads.last_error.take().is_some();
         let event = match outcome.clone() {
             Ok(0) if !had_failed => return Ok(()),

@@ -29,7 +29,7 @@ pub(super) struct ResolvedPolicy {
     pub options: Options,
     pub uses: Vec<Use>,
     /// The options that the policy gives to states.
-    pub claims: Vec<(StateId, Options)>,
+    pub definitions: Vec<(StateId, Options)>,
     /// The policy's own states that start from its parent's: the parent's, then its own.
     pub derived: Vec<(StateId, StateId)>,
     /// The name that nothing defines, if the policy extends one.
@@ -82,30 +82,30 @@ impl ResolvedPolicy {
         let sets: Vec<Options> = sources.sets.iter().map(|set| set.select(|_| true, own_key)).collect();
         let (own, conflicts) = Options::merge(sets.iter());
 
-        let mut recipe = Self {
+        let mut resolved = Self {
             options: own.select(|group| !group.is_state(), |_| true),
             can_reject: sources.functions.iter().all(|function| function.can_reject()),
             ..Self::default()
         };
         if let Some(parent) = parent {
-            recipe.options.inherit(&parent.options);
-            recipe.undefined.clone_from(&parent.undefined);
+            resolved.options.inherit(&parent.options);
+            resolved.undefined.clone_from(&parent.undefined);
         }
         for kind in Group::STATES {
             let inherited = parent.and_then(|parent| parent.used(kind));
-            recipe.bind(kind, &own, sources, inherited);
+            resolved.bind(kind, &own, sources, inherited);
         }
 
         // Code that extends a policy takes what it can of it. A file that does so asks for its retries and hedges.
         let mut asked = own;
         if asked.get(Key::EXTENDS).is_some_and(|extends| !extends.origin.is_code()) {
-            asked.inherit(&recipe.options.select(|group| matches!(group, Group::Retry | Group::Hedge), |_| false));
+            asked.inherit(&resolved.options.select(|group| matches!(group, Group::Retry | Group::Hedge), |_| false));
         }
         let overreach = sources.functions.iter().flat_map(|function| function.overreach(&asked));
         for text in conflicts.into_iter().chain(overreach) {
-            recipe.complain(sources.name, &text, true);
+            resolved.complain(sources.name, &text, true);
         }
-        recipe
+        resolved
     }
 
     /// Only the code knows whether a request is safe to send twice, so nothing else may undo its `idempotent = false`:
@@ -161,12 +161,12 @@ impl ResolvedPolicy {
                 let unnamed = state(sources.name);
                 let base = inherited.map(|inherited| inherited.state.clone()).filter(|base| *base != unnamed);
                 self.derived.extend(base.map(|base| (base, unnamed.clone())));
-                self.claims.push((unnamed.clone(), own.select(|group| group == kind, |_| false)));
+                self.definitions.push((unnamed.clone(), own.select(|group| group == kind, |_| false)));
                 Use { state: unnamed, named: false, origin: origin.clone() }
             }
         };
         for (name, options) in definitions {
-            self.claims.push((name.map_or_else(|| used.state.clone(), state), options));
+            self.definitions.push((name.map_or_else(|| used.state.clone(), state), options));
         }
         self.uses.push(used);
     }

@@ -32,7 +32,7 @@ impl Model {
             return split.then(|| split_by(&format!("`per_key = true` from {}", per_key.origin)));
         }
         let splits = |policy: &&str| {
-            let used = self.recipe(policy).and_then(|recipe| recipe.used(state.kind));
+            let used = self.policy(policy).and_then(|resolved| resolved.used(state.kind));
             used.is_some_and(|used| used.state == *state && (state.kind == Group::Circuit || !used.named))
         };
         let function = self.keyed_functions().find(|(policy, _)| splits(policy))?.1;

@@ -53,7 +53,7 @@ impl Site {
     pub fn call(&'static self) -> Call {
         #[cfg(feature = "testing")]
         if let Some(isolated) = super::isolation::current() {
-            return self.lanes_in(&isolated).call();
+            return self.plans_in(&isolated).call();
         }
         self.plans.get().unwrap_or_else(|| self.bind_late()).call()
     }
@@ -65,17 +65,17 @@ impl Site {
     }
 
     pub(super) fn bind(&'static self, global: &Registry) {
-        let _ = self.plans.set(self.lanes_in(global));
+        let _ = self.plans.set(self.plans_in(global));
     }
 
     /// A function that the registry does not know yet, as in a library loaded at run time, joins it now.
-    fn lanes_in(&'static self, registry: &Registry) -> Arc<PlanCell> {
+    fn plans_in(&'static self, registry: &Registry) -> Arc<PlanCell> {
         let mut later = Deferred::default();
-        let mut books = registry.books();
-        if !books.live.functions.contains_key(&self.id()) {
-            books.add_functions(vec![self], &mut later);
+        let mut state = registry.state();
+        if !state.live.functions.contains_key(&self.id()) {
+            state.add_functions(vec![self], &mut later);
         }
-        books.live.functions[&self.id()].clone()
+        state.live.functions[&self.id()].clone()
     }
 
     pub(super) fn id(&self) -> usize {

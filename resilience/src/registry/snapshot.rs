@@ -170,7 +170,7 @@ impl Registry {
     /// ```
     pub fn measure_latency(&self) {
         let mut later = Deferred::default();
-        let RegistryState { model, live, .. } = &mut *self.books();
+        let RegistryState { model, live, .. } = &mut *self.state();
         if !self.context().measures_latency.swap(true, Ordering::SeqCst) {
             live.commit(model, &model.everything(), &mut later);
         }
@@ -179,7 +179,7 @@ impl Registry {
     /// Every policy and state, with its counts.
     pub fn snapshot(&self) -> Snapshot {
         let (policies, circuits, bulkheads, rate_limits, reloads) = {
-            let RegistryState { live, reloads, .. } = &*self.books();
+            let RegistryState { live, reloads, .. } = &*self.state();
             (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all(), reloads.clone())
         };
         Snapshot {

@@ -9,41 +9,41 @@ use crate::options::{Options, Origin};
 
 #[derive(Default)]
 pub(super) struct StateDefinitions {
-    states: BTreeMap<StateId, Claimed>,
+    states: BTreeMap<StateId, StateEntry>,
     /// The states that start from each state.
     heirs: BTreeMap<StateId, BTreeSet<StateId>>,
 }
 
 #[derive(Default)]
-struct Claimed {
+struct StateEntry {
     users: usize,
     base: Option<StateId>,
     /// By fingerprint, so that ten thousand policies that say the same cost as little as one; then by place and policy.
-    definitions: BTreeMap<String, BTreeMap<Claimant, Options>>,
+    definitions: BTreeMap<String, BTreeMap<Definer, Options>>,
 }
 
-type Claimant = (Option<Origin>, Arc<str>);
+type Definer = (Option<Origin>, Arc<str>);
 
 impl StateDefinitions {
-    pub fn add(&mut self, policy: &Arc<str>, recipe: &ResolvedPolicy) {
-        for used in &recipe.uses {
+    pub fn add(&mut self, policy: &Arc<str>, resolved: &ResolvedPolicy) {
+        for used in &resolved.uses {
             self.entry(&used.state).users += 1;
         }
-        for (state, options) in &recipe.claims {
+        for (state, options) in &resolved.definitions {
             let alike = self.entry(state).definitions.entry(options.fingerprint()).or_default();
             alike.insert((options.group(state.kind).cloned(), policy.clone()), options.clone());
         }
-        for (base, heir) in &recipe.derived {
+        for (base, heir) in &resolved.derived {
             self.entry(heir).base = Some(base.clone());
             self.heirs.entry(base.clone()).or_default().insert(heir.clone());
         }
     }
 
-    pub fn remove(&mut self, policy: &Arc<str>, recipe: &ResolvedPolicy) {
-        for used in &recipe.uses {
+    pub fn remove(&mut self, policy: &Arc<str>, resolved: &ResolvedPolicy) {
+        for used in &resolved.uses {
             self.entry(&used.state).users -= 1;
         }
-        for (state, options) in &recipe.claims {
+        for (state, options) in &resolved.definitions {
             let (definitions, fingerprint) = (&mut self.entry(state).definitions, options.fingerprint());
             if let Some(alike) = definitions.get_mut(&fingerprint) {
                 alike.remove(&(options.group(state.kind).cloned(), policy.clone()));
@@ -52,20 +52,20 @@ impl StateDefinitions {
                 }
             }
         }
-        for (base, heir) in &recipe.derived {
+        for (base, heir) in &resolved.derived {
             self.entry(heir).base = None;
             if self.heirs.get_mut(base).is_some_and(|heirs| heirs.remove(heir) && heirs.is_empty()) {
                 self.heirs.remove(base);
             }
         }
-        for state in states_of(recipe) {
-            if self.states.get(state).is_some_and(|claimed| claimed.users == 0 && claimed.definitions.is_empty()) {
+        for state in states_of(resolved) {
+            if self.states.get(state).is_some_and(|entry| entry.users == 0 && entry.definitions.is_empty()) {
                 self.states.remove(state);
             }
         }
     }
 
-    fn entry(&mut self, state: &StateId) -> &mut Claimed {
+    fn entry(&mut self, state: &StateId) -> &mut StateEntry {
         self.states.entry(state.clone()).or_default()
     }
 
@@ -74,12 +74,12 @@ impl StateDefinitions {
     }
 
     pub fn is_used(&self, state: &StateId) -> bool {
-        self.states.get(state).is_some_and(|claimed| claimed.users > 0)
+        self.states.get(state).is_some_and(|entry| entry.users > 0)
     }
 
     /// One of each different definition.
     pub fn definitions(&self, state: &StateId) -> impl Iterator<Item = &Options> + Clone {
-        let alike = self.states.get(state).into_iter().flat_map(|claimed| claimed.definitions.values());
+        let alike = self.states.get(state).into_iter().flat_map(|entry| entry.definitions.values());
         alike.filter_map(|alike| alike.values().next())
     }
 
@@ -92,7 +92,7 @@ impl StateDefinitions {
     }
 }
 
-/// The states that a recipe has any bearing on.
-pub(super) fn states_of(recipe: &ResolvedPolicy) -> impl Iterator<Item = &StateId> {
-    recipe.uses.iter().map(|used| &used.state).chain(recipe.claims.iter().map(|(state, _)| state))
+/// The states that a policy has any bearing on.
+pub(super) fn states_of(resolved: &ResolvedPolicy) -> impl Iterator<Item = &StateId> {
+    resolved.uses.iter().map(|used| &used.state).chain(resolved.definitions.iter().map(|(state, _)| state))
 }

@@ -97,7 +97,7 @@ impl Registry {
         }
         let runtime =
             Handle::try_current().map_err(|_| Error::new("`join_fleet` must be called in a tokio runtime"))?;
-        store.0(Instance::new(self.enlist(instances)?, prefix, instances), &runtime);
+        store.0(Instance::new(self.link_to_fleet(instances)?, prefix, instances), &runtime);
         Ok(())
     }
 }

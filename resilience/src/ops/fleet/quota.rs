@@ -39,7 +39,7 @@ struct Answered {
     spent: i64,
     /// When the fleet's bucket was created, which tells it from one that replaces it. 0 before the first answer.
     born: u64,
-    /// The tokens in that bucket and in all stocks.
+    /// The tokens in that bucket and in every instance's local quota.
     pool: f64,
 }
 

@@ -29,7 +29,7 @@ use crate::registry::Registry;
 /// Copies a registry's metrics to the current recorder. Keep one for each registry: two would count everything twice.
 pub struct Publisher {
     registry: Registry,
-    /// The address of the recorder that was told what the ledgers hold.
+    /// The address of the recorder that was told what the histories hold.
     recorder: usize,
     counters: HashMap<&'static str, SeriesHistory>,
     /// The series that each gauge had last time.

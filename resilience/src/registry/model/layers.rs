@@ -17,17 +17,17 @@ impl Model {
             return Ok(None);
         }
         written.fetched.retain(|name| written.file.policies.contains_key(name));
-        let next = Self::resolve(written);
+        let next = Self::from_written(written);
 
         let [mut problems, mut gaps] = next.problem_texts();
         // A slip in a name must not take a working policy down.
-        for name in self.recipes.keys().filter(|name| self.undefined_limit(name).is_none()) {
+        for name in self.policies.keys().filter(|name| self.undefined_limit(name).is_none()) {
             problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, text)| text));
         }
         if !problems.is_empty() {
             // What is wrong with the code alone must not keep an operator from changing anything.
             let Written { functions, built, .. } = self.written.clone();
-            let bare = Self::resolve(Written { functions, built, ..Written::default() });
+            let bare = Self::from_written(Written { functions, built, ..Written::default() });
             bare.problem_texts().iter().flatten().for_each(|text| _ = problems.remove(text));
         }
         Error::unless_empty(problems)?;
@@ -40,7 +40,7 @@ impl Model {
     /// The model with these overrides in place of its own, whatever problems that brings.
     #[cfg(feature = "admin")]
     pub fn with_overrides(&self, overrides: Layer) -> Self {
-        Self::resolve(Written { overrides: Arc::new(overrides), ..self.written.clone() })
+        Self::from_written(Written { overrides: Arc::new(overrides), ..self.written.clone() })
     }
 
     /// The error lists the problems that it has and `other` has not.
@@ -54,7 +54,7 @@ impl Model {
         self.written.layers()
     }
 
-    fn resolve(written: Written) -> Self {
+    fn from_written(written: Written) -> Self {
         let (defaults, _) = Options::merge(written.layers().into_iter().map(|layer| &layer.defaults));
         let mut model = Self { written, defaults, ..Self::default() };
         model.refresh(model.everything().policies);

@@ -39,11 +39,11 @@ pub(super) struct Model {
     /// The file's, under the environment's and the overrides'.
     defaults: Options,
     /// One for each policy that something defines.
-    recipes: BTreeMap<Name, ResolvedPolicy>,
+    policies: BTreeMap<Name, ResolvedPolicy>,
     /// The parent in force, and the one that the code names.
     parents: BTreeMap<Name, BTreeSet<Name>>,
     children: BTreeMap<Name, BTreeSet<Name>>,
-    claims: StateDefinitions,
+    states: StateDefinitions,
 }
 
 /// The names that a change bears on.
@@ -141,16 +141,16 @@ impl Model {
         let Written { functions, built, file, .. } = &self.written;
         Touched {
             policies: functions.keys().chain(built.keys()).chain(file.policies.keys()).cloned().collect(),
-            states: self.claims.states().chain(file.states.keys()).cloned().collect(),
+            states: self.states.states().chain(file.states.keys()).cloned().collect(),
         }
     }
 
     fn refresh(&mut self, names: BTreeSet<Name>) -> Touched {
         let policies = closure(names, |name| self.children.get(name).into_iter().flatten());
         let (mut states, mut redefined) = (BTreeSet::new(), BTreeSet::new());
-        let mut touch = |recipe: &ResolvedPolicy| {
-            states.extend(states_of(recipe).cloned());
-            redefined.extend(recipe.claims.iter().map(|(state, _)| state.clone()));
+        let mut touch = |resolved: &ResolvedPolicy| {
+            states.extend(states_of(resolved).cloned());
+            redefined.extend(resolved.definitions.iter().map(|(state, _)| state.clone()));
         };
         for name in &policies {
             for parent in self.parents.remove(name).unwrap_or_default() {
@@ -158,23 +158,23 @@ impl Model {
                     self.children.remove(&parent);
                 }
             }
-            if let Some(recipe) = self.recipes.remove(name) {
-                self.claims.remove(name, &recipe);
-                touch(&recipe);
+            if let Some(resolved) = self.policies.remove(name) {
+                self.states.remove(name, &resolved);
+                touch(&resolved);
             }
         }
         for name in &policies {
-            self.cook(name);
-            self.recipes.get(name).into_iter().for_each(&mut touch);
+            self.resolve(name);
+            self.policies.get(name).into_iter().for_each(&mut touch);
         }
         // One more user of a state changes nothing for those that start from it.
-        states.extend(closure(redefined, |state| self.claims.heirs(state)));
+        states.extend(closure(redefined, |state| self.states.heirs(state)));
         Touched { policies, states }
     }
 
-    /// Works out a policy's recipe, after its ancestors'.
-    fn cook(&mut self, name: &Name) {
-        if self.recipes.contains_key(name) {
+    /// Resolves a policy, after its ancestors.
+    fn resolve(&mut self, name: &Name) {
+        if self.policies.contains_key(name) {
             return;
         }
         let Some(sources) = self.written.sources(name) else { return };
@@ -185,36 +185,36 @@ impl Model {
         }
         let endless = parent.as_ref().and_then(|_| self.written.endless_ancestry(name));
         if let (Some((parent, _)), None) = (&parent, &endless) {
-            self.cook(parent);
+            self.resolve(parent);
         }
 
         let Some(sources) = self.written.sources(name) else { return };
-        let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.recipes.get(parent));
-        let mut recipe = ResolvedPolicy::new(&sources, base);
-        recipe.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
+        let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.policies.get(parent));
+        let mut resolved = ResolvedPolicy::new(&sources, base);
+        resolved.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
         if let (Some((parent, origin)), None) = (parent, base) {
             let blocks = endless.is_some() || !origin.is_code();
             let text =
                 endless.unwrap_or_else(|| format!("`extends` from {origin} names `{parent}`, which nothing defines"));
-            recipe.complain(name, &text, blocks);
-            recipe.undefined = Some(parent);
-        } else if let Some(text) = recipe.filled(self.defaults()).contradiction() {
-            recipe.complain(name, &text, recipe.undefined.is_none());
+            resolved.complain(name, &text, blocks);
+            resolved.undefined = Some(parent);
+        } else if let Some(text) = resolved.filled(self.defaults()).contradiction() {
+            resolved.complain(name, &text, resolved.undefined.is_none());
         }
-        self.claims.add(name, &recipe);
-        self.recipes.insert(name.clone(), recipe);
+        self.states.add(name, &resolved);
+        self.policies.insert(name.clone(), resolved);
     }
 
     pub fn defaults(&self) -> &Options {
         &self.defaults
     }
 
-    pub fn recipe(&self, name: &str) -> Option<&ResolvedPolicy> {
-        self.recipes.get(name)
+    pub fn policy(&self, name: &str) -> Option<&ResolvedPolicy> {
+        self.policies.get(name)
     }
 
     pub fn defined(&self) -> impl Iterator<Item = &str> {
-        self.recipes.keys().map(|name| &**name)
+        self.policies.keys().map(|name| &**name)
     }
 
     pub fn functions(&self, name: &str) -> &[Arc<Function>] {
@@ -230,22 +230,22 @@ impl Model {
     /// Notes that the program has asked for the policy, and says whether it is defined.
     pub fn mark_used(&mut self, name: &str) -> bool {
         self.written.fetched.extend(self.written.file.policies.get_key_value(name).map(|(name, _)| name.clone()));
-        self.recipes.contains_key(name)
+        self.policies.contains_key(name)
     }
 
     /// Whether a policy uses the state, or the file has an entry for it.
     pub fn has_state(&self, state: &StateId) -> bool {
-        self.claims.is_used(state) || self.written.file.states.contains_key(state)
+        self.states.is_used(state) || self.written.file.states.contains_key(state)
     }
 
     /// A state's options with the defaults filled in, and the conflicts among its definitions.
     pub fn state(&self, state: &StateId) -> (Options, Vec<String>) {
         let own = |state| {
             let entries = self.written.entries(state);
-            Options::merge(self.claims.definitions(state).chain(entries.into_iter().flatten()))
+            Options::merge(self.states.definitions(state).chain(entries.into_iter().flatten()))
         };
         let (mut options, conflicts) = own(state);
-        let bases = std::iter::successors(self.claims.base(state), |state| self.claims.base(state));
+        let bases = std::iter::successors(self.states.base(state), |state| self.states.base(state));
         bases.take(MAX_ANCESTORS).for_each(|base| options.inherit(&own(base).0));
         options.fill(state.kind, self.defaults());
         (options, conflicts)
@@ -256,13 +256,14 @@ impl Model {
     #[cfg(feature = "config")]
     pub fn lost_settings(&self) -> Vec<String> {
         let is_defined =
-            |state| self.claims.definitions(state).chain(self.written.entries(state).into_iter().flatten()).count() > 0;
+            |state| self.states.definitions(state).chain(self.written.entries(state).into_iter().flatten()).count() > 0;
         let mut warnings = Vec::new();
-        for (name, recipe) in &self.recipes {
+        for (name, resolved) in &self.policies {
             for super::resolved_policy::Use { state, origin, .. } in
-                recipe.uses.iter().filter(|used| !used.origin.is_code())
+                resolved.uses.iter().filter(|used| !used.origin.is_code())
             {
-                let left = recipe.claims.iter().find(|(claimed, _)| claimed.kind == state.kind && claimed != state);
+                let left =
+                    resolved.definitions.iter().find(|(defined, _)| defined.kind == state.kind && defined != state);
                 warnings.extend(left.filter(|_| !is_defined(state)).map(|(left, _)| {
                     format!("policy `{name}`: {origin} replaces the {left} with the {state}, which nothing defines")
                 }));
@@ -274,7 +275,7 @@ impl Model {
     pub fn problems(&self, touched: &Touched) -> Vec<Problem> {
         let mut problems = Vec::new();
         for name in &touched.policies {
-            let Some(recipe) = self.recipes.get(name) else {
+            let Some(resolved) = self.policies.get(name) else {
                 problems.extend(self.functions(name).iter().map(|function| {
                     let Function { path, origin, .. } = &**function;
                     let text = format!("`{path}` at {origin} refers to the policy `{name}`, which nothing defines");
@@ -282,7 +283,7 @@ impl Model {
                 }));
                 continue;
             };
-            problems.extend(recipe.problems.iter().cloned());
+            problems.extend(resolved.problems.iter().cloned());
             problems.extend(self.undefined_limit(name).map(|(_, text)| Problem { text, blocks: false }));
         }
         for state in &touched.states {
@@ -296,7 +297,7 @@ impl Model {
 
     /// If the policy refers to a rate limit without a rate: who says so, and the problem.
     fn undefined_limit(&self, name: &str) -> Option<(&Origin, String)> {
-        let used = self.recipes.get(name)?.used(Group::RateLimit).filter(|used| used.named)?;
+        let used = self.policies.get(name)?.used(Group::RateLimit).filter(|used| used.named)?;
         let (state, origin) = (&used.state, &used.origin);
         let text = || format!("policy `{name}`: {origin} refers to the {state}, which nothing defines");
         self.state(state).0.get(Key::RATE).is_none().then(|| (origin, text()))
@@ -312,14 +313,14 @@ impl Model {
                 || self.children.contains_key(name)
         };
         let policies = file.policies.keys().filter(|name| !is_used(name)).map(|name| (Group::Policy, name));
-        let states = file.states.keys().filter(|state| !self.claims.is_used(state)).map(|id| (id.kind, &id.name));
+        let states = file.states.keys().filter(|state| !self.states.is_used(state)).map(|id| (id.kind, &id.name));
         let entries = policies.chain(states).map(|(kind, name)| key_path(&[section(kind), name]));
         let mut unused: Vec<String> =
             entries.map(|entry| format!("the file has the entry `{entry}`, which nothing uses")).collect();
 
         let (mut policies, mut states) = (environment.policies.clone(), environment.states.clone());
-        self.recipes.keys().for_each(|name| drop(policies.remove(&*fold(name))));
-        self.claims.states().for_each(|state| drop(states.remove(&state.folded())));
+        self.policies.keys().for_each(|name| drop(policies.remove(&*fold(name))));
+        self.states.states().for_each(|state| drop(states.remove(&state.folded())));
         let variables: BTreeSet<&Origin> =
             policies.values().chain(states.values()).flat_map(Options::origins).collect();
         unused.extend(variables.into_iter().map(|variable| format!("{variable} has a name that nothing uses")));
