@@ -6,7 +6,7 @@ use super::spec::{Group, Initial, Key, Kind};
 /// The text of a mistake.
 pub type Message = Text<512>;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Mistake<'a> {
     Unknown(Group, &'a str),
     OutOfRange(Key),

@@ -15,10 +15,11 @@ mod value;
 
 pub use check::{Entry, Finding, check_attribute};
 pub use input::{Input, constant};
+pub(crate) use mistake::Mistake;
 #[cfg(feature = "config")]
 pub(crate) use mistake::nearest;
 pub use set::Origin;
-pub(crate) use set::{Options, Setting};
+pub(crate) use set::{Conflict, Contradiction, Options, Setting};
 #[cfg(feature = "config")]
 pub(crate) use spec::Kind;
 pub(crate) use spec::{Group, Key};

@@ -68,6 +68,27 @@ impl fmt::Display for Setting {
     }
 }
 
+/// Two values for one option, of which neither overrides the other.
+#[derive(Clone)]
+pub(crate) struct Conflict {
+    pub key: Key,
+    pub held: Setting,
+    pub other: Setting,
+}
+
+impl fmt::Display for Conflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` is {}, but {}", self.key, self.held, self.other)
+    }
+}
+
+/// Options that do not fit together, and where they came from.
+pub(crate) struct Contradiction {
+    pub mistake: Mistake<'static>,
+    pub origins: Vec<Origin>,
+    pub text: String,
+}
+
 /// Some groups, and values for some of their options.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Options {
@@ -158,8 +179,8 @@ impl Options {
     }
 
     /// Combines sets by precedence. Where the deciding layer disagrees with itself, the first place in it holds, and
-    /// the conflict is described.
-    pub fn merge<'a>(sets: impl Iterator<Item = &'a Self> + Clone) -> (Self, Vec<String>) {
+    /// the conflict is returned.
+    pub fn merge<'a>(sets: impl Iterator<Item = &'a Self> + Clone) -> (Self, Vec<Conflict>) {
         fn beats(challenger: &Origin, holder: &Origin) -> bool {
             if challenger.ties_with(holder) { challenger < holder } else { challenger > holder }
         }
@@ -176,8 +197,11 @@ impl Options {
         }
         let conflicts = sets.flat_map(Self::iter).filter_map(|(key, setting)| {
             let held = merged.get(key)?;
-            (held.origin.ties_with(&setting.origin) && held.value != setting.value)
-                .then(|| format!("`{key}` is {held}, but {setting}"))
+            (held.origin.ties_with(&setting.origin) && held.value != setting.value).then(|| Conflict {
+                key,
+                held: held.clone(),
+                other: setting.clone(),
+            })
         });
         let conflicts = conflicts.collect();
         (merged, conflicts)
@@ -213,19 +237,23 @@ impl Options {
     }
 
     /// Why the options do not fit together, if they don't.
-    pub fn contradiction(&self) -> Option<String> {
+    pub fn contradiction(&self) -> Option<Contradiction> {
         let mut outline = Outline::EMPTY;
         self.groups.keys().for_each(|group| outline.add_group(*group));
         for (key, setting) in self.iter() {
             outline.add(key, FromValue::from_value(Some(&setting.value)));
         }
         let mistake = outline.mistake()?;
-        let places = match mistake {
-            Mistake::Exceeds { lower, upper, .. } => format!("{}; {}", self.get(lower)?, self.get(upper)?),
-            Mistake::Missing(key) => self.group(key.group)?.to_string(),
-            _ => format!("{}; {}", self.group(Group::Hedge)?, self.group(Group::Retry)?),
+        let value = |key| self.get(key).map(|setting| (setting.origin.clone(), setting.to_string()));
+        let group = |group| self.group(group).map(|origin| (origin.clone(), origin.to_string()));
+        let causes = match mistake {
+            Mistake::Exceeds { lower, upper, .. } => vec![value(lower)?, value(upper)?],
+            Mistake::Missing(key) => vec![group(key.group)?],
+            _ => vec![group(Group::Hedge)?, group(Group::Retry)?],
         };
-        Some(format!("{} ({places})", mistake.message(&[]).as_str()))
+        let (origins, places): (Vec<Origin>, Vec<String>) = causes.into_iter().unzip();
+        let text = format!("{} ({})", mistake.message(&[]).as_str(), places.join("; "));
+        Some(Contradiction { mistake, origins, text })
     }
 }
 

@@ -16,6 +16,7 @@ mod model;
 mod name_table;
 #[cfg(feature = "admin")]
 mod overrides;
+mod problem;
 #[cfg(feature = "config")]
 mod reload;
 mod resolved_policy;

@@ -3,16 +3,9 @@
 use std::sync::Arc;
 
 use super::layer::StateId;
+use super::problem::{Defect, Problem, ProblemKind};
 use super::site::{Function, rejects};
 use crate::options::{Group, Key, Options, Origin, Setting, Value};
-
-/// Something wrong with how policies are defined.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Problem {
-    pub text: String,
-    /// False for a name that may yet be defined.
-    pub blocks: bool,
-}
 
 /// A state that a policy uses.
 #[derive(Clone)]
@@ -102,9 +95,8 @@ impl ResolvedPolicy {
             asked.inherit(&resolved.options.select(|group| matches!(group, Group::Retry | Group::Hedge), |_| false));
         }
         let overreach = sources.functions.iter().flat_map(|function| function.overreach(&asked));
-        for text in conflicts.into_iter().chain(overreach) {
-            resolved.complain(sources.name, &text, true);
-        }
+        let defects = conflicts.iter().map(Defect::from).chain(overreach);
+        resolved.problems.extend(defects.map(|defect| defect.of_policy(sources.name, true)));
         resolved
     }
 
@@ -124,8 +116,10 @@ impl ResolvedPolicy {
         let by_file = held.filter(|held| !held.origin.is_code()).map(|held| (Key::IDEMPOTENT, held));
         let by_parent = || self.options.get(Key::EXTENDS).map(|extends| (Key::EXTENDS, extends));
         if let Some((key, setting)) = by_file.or_else(by_parent) {
-            let text = format!("`{key}` is {setting}, which undoes `idempotent = false` of {place}");
-            self.complain(sources.name, &format!("{text}. Remove it, or change the code"), true);
+            let fix = "Remove it, or change the code";
+            let text = format!("`{key}` is {setting}, which undoes `idempotent = false` of {place}. {fix}");
+            let kind = ProblemKind::UndoneIdempotency(setting.origin.clone());
+            self.problems.push(Defect { kind, text }.of_policy(sources.name, true));
         }
     }
 
@@ -136,10 +130,6 @@ impl ResolvedPolicy {
 
     pub fn used(&self, kind: Group) -> Option<&Use> {
         self.uses.iter().find(|used| used.state.kind == kind)
-    }
-
-    pub fn complain(&mut self, name: &str, text: &str, blocks: bool) {
-        self.problems.push(Problem { text: format!("policy `{name}`: {text}"), blocks });
     }
 
     /// Decides which state of this kind the policy uses, and which states its options are for.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::layer::StateId;
 use super::live::Live;
 use super::model::Model;
+use super::problem::{Defect, ProblemKind};
 use crate::mechanism::keyed::{Keyed, State};
 use crate::options::{Group, Options, Origin, Value};
 
@@ -23,20 +24,24 @@ fn split_by(whose_key: &str) -> String {
 
 impl Model {
     /// The problem, if the state is shared and what is written has keys split it.
-    pub(super) fn shared_and_split(&self, state: &StateId, options: &Options) -> Option<String> {
+    pub(super) fn shared_and_split(&self, state: &StateId, options: &Options) -> Option<Defect> {
         if !is_shared(state.kind, options) {
             return None;
         }
+        let defect = |origin: &Origin, whose_key: String| Defect {
+            kind: ProblemKind::SharedAndSplit(origin.clone()),
+            text: split_by(&whose_key),
+        };
         if let Some(per_key) = options.get(state.kind.key("per_key")).filter(|set| set.origin != Origin::BuiltIn) {
             let split = per_key.value == Value::Flag(true);
-            return split.then(|| split_by(&format!("`per_key = true` from {}", per_key.origin)));
+            return split.then(|| defect(&per_key.origin, format!("`per_key = true` from {}", per_key.origin)));
         }
         let splits = |policy: &&str| {
             let used = self.policy(policy).and_then(|resolved| resolved.used(state.kind));
             used.is_some_and(|used| used.state == *state && (state.kind == Group::Circuit || !used.named))
         };
         let function = self.keyed_functions().find(|(policy, _)| splits(policy))?.1;
-        Some(split_by(&format!("the `key` of `{}` at {}", function.path, function.origin)))
+        Some(defect(&function.origin, format!("the `key` of `{}` at {}", function.path, function.origin)))
     }
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
+use super::problem::{Defect, ProblemKind};
 use super::{Registry, global};
 use crate::engine::{Call, PlanCell};
 use crate::options::{Entry, Group, Key, Options, Origin, Value};
@@ -124,12 +125,16 @@ impl Function {
     }
 
     /// What the policy's `own` options ask of the function that it cannot do.
-    pub fn overreach(&self, own: &Options) -> Vec<String> {
+    pub fn overreach(&self, own: &Options) -> Vec<Defect> {
         let abilities = self.site.abilities;
-        let mut problems = Vec::new();
-        let mut refuse = |what: &str, origin: &Origin, reason: &str| {
+        let mut defects = Vec::new();
+        let mut refuse = |group: Group, key: Option<Key>, origin: &Origin, reason: &str| {
             let Self { path, origin: place, .. } = self;
-            problems.push(format!("`{what}` from {origin} cannot apply to `{path}` at {place}: {reason}"));
+            let what = key.map_or_else(|| group.name().to_owned(), |key| key.to_string());
+            defects.push(Defect {
+                kind: ProblemKind::Overreach { function: self.site.id(), group, key, origin: origin.clone() },
+                text: format!("`{what}` from {origin} cannot apply to `{path}` at {place}: {reason}"),
+            });
         };
         // A function that only refers to its policy takes what it can of it.
         for (group, able) in
@@ -137,18 +142,24 @@ impl Function {
         {
             if let Some(origin) = own.group(group).filter(|_| !able) {
                 let name = group.name();
-                refuse(name, origin, &format!("it was compiled to run without it. Add `{name}` to its attribute"));
+                refuse(
+                    group,
+                    None,
+                    origin,
+                    &format!("it was compiled to run without it. Add `{name}` to its attribute"),
+                );
             }
         }
         if !abilities.reject {
-            let groups =
-                Group::STATES.into_iter().filter_map(|group| Some((group.name().to_owned(), own.group(group)?)));
-            let options = own.iter().filter(|(key, setting)| rejects(*key) && setting.value != Value::Flag(false));
-            for (what, origin) in groups.chain(options.map(|(key, setting)| (key.to_string(), &setting.origin))) {
-                refuse(&what, origin, "it cannot return a `Rejection`. Add `circuit` or `timeout` to its attribute");
+            const REASON: &str = "it cannot return a `Rejection`. Add `circuit` or `timeout` to its attribute";
+            for group in Group::STATES {
+                own.group(group).into_iter().for_each(|origin| refuse(group, None, origin, REASON));
+            }
+            for (key, setting) in own.iter().filter(|(key, set)| rejects(*key) && set.value != Value::Flag(false)) {
+                refuse(key.group, Some(key), &setting.origin, REASON);
             }
         }
-        problems
+        defects
     }
 
     /// As much of a policy's options as the function can do.

@@ -141,7 +141,7 @@ impl Config {
         }
         reader::read(&mut file, &tree, &origin)?;
         let (defaults, conflicts) = Options::merge([&file.defaults, &pascal_case].into_iter());
-        Error::unless_empty(conflicts)?;
+        Error::unless_empty(conflicts.iter().map(ToString::to_string))?;
         Ok(Self { source: source.into(), loaded: Loaded { file: Layer { defaults, ..file }, ..Loaded::default() } })
     }
 }

@@ -7,6 +7,7 @@ use super::{Model, Touched, Written};
 use crate::base::error::Error;
 use crate::options::Options;
 use crate::registry::layer::{Layer, Loaded};
+use crate::registry::problem::Problem;
 
 impl Model {
     /// The model with this file in place of its own, and the references that it newly leaves undefined. `None` if it is
@@ -19,22 +20,19 @@ impl Model {
         written.fetched.retain(|name| written.file.policies.contains_key(name));
         let next = Self::from_written(written);
 
-        let [mut problems, mut gaps] = next.problem_texts();
+        let (mut problems, gaps): (Vec<_>, Vec<_>) = next.all_problems().into_iter().partition(|found| found.blocks);
         // A slip in a name must not take a working policy down.
         for name in self.policies.keys().filter(|name| self.undefined_limit(name).is_none()) {
-            problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, text)| text));
+            problems.extend(next.undefined_limit(name).filter(|(origin, _)| !origin.is_code()).map(|(_, found)| found));
         }
         if !problems.is_empty() {
             // What is wrong with the code alone must not keep an operator from changing anything.
             let Written { functions, built, .. } = self.written.clone();
-            let bare = Self::from_written(Written { functions, built, ..Written::default() });
-            bare.problem_texts().iter().flatten().for_each(|text| _ = problems.remove(text));
+            let code_alone = Self::from_written(Written { functions, built, ..Written::default() });
+            Error::unless_empty(code_alone.new_among(problems))?;
         }
-        Error::unless_empty(problems)?;
-        if !gaps.is_empty() {
-            self.problem_texts().iter().flatten().for_each(|text| _ = gaps.remove(text));
-        }
-        Ok(Some((next, gaps.into_iter().collect())))
+        let gaps = if gaps.is_empty() { Vec::new() } else { self.new_among(gaps) };
+        Ok(Some((next, gaps)))
     }
 
     /// The model with these overrides in place of its own, whatever problems that brings.
@@ -46,8 +44,7 @@ impl Model {
     /// The error lists the problems that it has and `other` has not.
     #[cfg(feature = "admin")]
     pub fn is_no_worse_than(&self, other: &Self) -> Result<(), Error> {
-        let all = |model: &Self| model.problem_texts().into_iter().flatten().collect::<BTreeSet<String>>();
-        Error::unless_empty(all(self).difference(&all(other)).cloned())
+        Error::unless_empty(other.new_among(self.all_problems()))
     }
 
     pub fn layers(&self) -> [&Layer; 3] {
@@ -61,13 +58,16 @@ impl Model {
         model
     }
 
-    /// The problems that block, and the others.
-    fn problem_texts(&self) -> [BTreeSet<String>; 2] {
-        let mut texts = [BTreeSet::new(), BTreeSet::new()];
-        for problem in self.problems(&self.everything()) {
-            texts[usize::from(!problem.blocks)].insert(problem.text);
-        }
-        texts
+    fn all_problems(&self) -> Vec<Problem> {
+        self.problems(&self.everything())
+    }
+
+    /// The texts, in order, of those of the problems that this model does not have.
+    fn new_among(&self, problems: Vec<Problem>) -> Vec<String> {
+        let own = self.all_problems();
+        let own: BTreeSet<_> = own.iter().map(Problem::identity).collect();
+        let new = problems.into_iter().filter(|problem| !own.contains(&problem.identity()));
+        new.map(|problem| problem.text).collect::<BTreeSet<_>>().into_iter().collect()
     }
 }
 

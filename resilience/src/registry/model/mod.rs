@@ -10,10 +10,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::layer::{Layer, StateId, fold, key_path, section};
-use super::resolved_policy::{Problem, ResolvedPolicy, Sources};
+use super::problem::{Defect, Problem, ProblemKind, Subject};
+use super::resolved_policy::{ResolvedPolicy, Sources};
 use super::site::{Function, Site};
 use super::state_definitions::{StateDefinitions, states_of};
-use crate::options::{Group, Key, Options, Origin};
+use crate::options::{Conflict, Group, Key, Options, Origin};
 
 /// The longest chain of `extends`.
 const MAX_ANCESTORS: usize = 32;
@@ -94,17 +95,20 @@ impl Written {
     }
 
     /// Why following `extends` from this policy does not end, if it does not.
-    fn endless_ancestry(&self, name: &Name) -> Option<String> {
+    fn endless_ancestry(&self, name: &Name) -> Option<Defect> {
         let mut line = vec![name.clone()];
         while let Some((parent, origin)) = self.sources(&line[line.len() - 1]).and_then(|sources| sources.parent()) {
             let cycle = line.contains(&parent);
             line.push(parent);
-            if cycle {
-                return Some(format!("`extends` from {origin} makes a cycle: {}", line.join(" → ")));
-            }
-            if line.len() > MAX_ANCESTORS + 1 {
-                return Some(format!("`extends` from {origin} makes a chain of more than {MAX_ANCESTORS} policies"));
-            }
+            let outcome = if cycle {
+                format!("a cycle: {}", line.join(" → "))
+            } else if line.len() > MAX_ANCESTORS + 1 {
+                format!("a chain of more than {MAX_ANCESTORS} policies")
+            } else {
+                continue;
+            };
+            let text = format!("`extends` from {origin} makes {outcome}");
+            return Some(Defect { kind: ProblemKind::EndlessAncestry(origin), text });
         }
         None
     }
@@ -194,12 +198,14 @@ impl Model {
         resolved.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
         if let (Some((parent, origin)), None) = (parent, base) {
             let blocks = endless.is_some() || !origin.is_code();
-            let text =
-                endless.unwrap_or_else(|| format!("`extends` from {origin} names `{parent}`, which nothing defines"));
-            resolved.complain(name, &text, blocks);
+            let defect = endless.unwrap_or_else(|| Defect {
+                text: format!("`extends` from {origin} names `{parent}`, which nothing defines"),
+                kind: ProblemKind::UndefinedParent(parent.clone(), origin),
+            });
+            resolved.problems.push(defect.of_policy(name, blocks));
             resolved.undefined = Some(parent);
-        } else if let Some(text) = resolved.filled(self.defaults()).contradiction() {
-            resolved.complain(name, &text, resolved.undefined.is_none());
+        } else if let Some(contradiction) = resolved.filled(self.defaults()).contradiction() {
+            resolved.problems.push(Defect::from(contradiction).of_policy(name, resolved.undefined.is_none()));
         }
         self.states.add(name, &resolved);
         self.policies.insert(name.clone(), resolved);
@@ -239,7 +245,7 @@ impl Model {
     }
 
     /// A state's options with the defaults filled in, and the conflicts among its definitions.
-    pub fn state(&self, state: &StateId) -> (Options, Vec<String>) {
+    pub fn state(&self, state: &StateId) -> (Options, Vec<Conflict>) {
         let own = |state| {
             let entries = self.written.entries(state);
             Options::merge(self.states.definitions(state).chain(entries.into_iter().flatten()))
@@ -277,30 +283,33 @@ impl Model {
         for name in &touched.policies {
             let Some(resolved) = self.policies.get(name) else {
                 problems.extend(self.functions(name).iter().map(|function| {
-                    let Function { path, origin, .. } = &**function;
+                    let Function { site, path, origin, .. } = &**function;
                     let text = format!("`{path}` at {origin} refers to the policy `{name}`, which nothing defines");
-                    Problem { text, blocks: false }
+                    let (subject, kind) = (Subject::Policy(name.clone()), ProblemKind::UndefinedPolicy(site.id()));
+                    Problem { subject, kind, text, blocks: false }
                 }));
                 continue;
             };
             problems.extend(resolved.problems.iter().cloned());
-            problems.extend(self.undefined_limit(name).map(|(_, text)| Problem { text, blocks: false }));
+            problems.extend(self.undefined_limit(name).map(|(_, problem)| problem));
         }
         for state in &touched.states {
             let (options, conflicts) = self.state(state);
-            let texts =
-                conflicts.into_iter().chain(options.contradiction()).chain(self.shared_and_split(state, &options));
-            problems.extend(texts.map(|text| Problem { text: format!("{state}: {text}"), blocks: true }));
+            let defects = conflicts.iter().map(Defect::from).chain(options.contradiction().map(Defect::from));
+            problems.extend(defects.chain(self.shared_and_split(state, &options)).map(|defect| defect.of_state(state)));
         }
         problems
     }
 
     /// If the policy refers to a rate limit without a rate: who says so, and the problem.
-    fn undefined_limit(&self, name: &str) -> Option<(&Origin, String)> {
+    fn undefined_limit(&self, name: &Name) -> Option<(&Origin, Problem)> {
         let used = self.policies.get(name)?.used(Group::RateLimit).filter(|used| used.named)?;
         let (state, origin) = (&used.state, &used.origin);
-        let text = || format!("policy `{name}`: {origin} refers to the {state}, which nothing defines");
-        self.state(state).0.get(Key::RATE).is_none().then(|| (origin, text()))
+        let defect = || Defect {
+            kind: ProblemKind::UndefinedLimit(state.name.clone(), origin.clone()),
+            text: format!("{origin} refers to the {state}, which nothing defines"),
+        };
+        self.state(state).0.get(Key::RATE).is_none().then(|| (origin, defect().of_policy(name, false)))
     }
 
     /// The named entries and the variables that nothing uses, which are probably misspelt.
