@@ -46,14 +46,14 @@ impl Registry {
             for used in &resolved.uses {
                 let (option, value) = (Key::name_of(used.state.kind).to_string(), format!("{:?}", used.state.name));
                 explanation.options.push(Explained { option, value, origin: used.origin.clone() });
-                explanation.extend(&model.state(&used.state).0);
+                explanation.extend(&model.state(&used.state));
             }
         } else {
             let states = Group::STATES.map(|kind| StateId { kind, name: name.into() });
             states
                 .iter()
                 .filter(|state| model.has_state(state))
-                .for_each(|state| explanation.extend(&model.state(state).0));
+                .for_each(|state| explanation.extend(&model.state(state)));
         }
         (!explanation.options.is_empty()).then_some(explanation)
     }

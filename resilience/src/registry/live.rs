@@ -114,7 +114,7 @@ fn commit_state<S: State>(
         table.retire(&id.name);
         return false;
     }
-    let (options, _) = model.state(id);
+    let options = model.state(id);
     match table.revive(&id.name) {
         Some(keyed) => keyed.configure(&options, later),
         None => table.insert(&id.name, Arc::new(Keyed::new(&id.name, &options, context))),

@@ -1,7 +1,7 @@
 //! Who uses each state, and the options that policies give it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::layer::StateId;
 use super::resolved_policy::ResolvedPolicy;
@@ -18,11 +18,13 @@ pub(super) struct StateDefinitions {
 struct StateEntry {
     users: usize,
     base: Option<StateId>,
-    /// By fingerprint, so that ten thousand policies that say the same cost as little as one; then by place and policy.
-    definitions: BTreeMap<String, BTreeMap<Definer, Options>>,
+    definitions: Definitions,
+    /// All of them in one, kept so that each of the state's users does not merge them again.
+    merged: OnceLock<Box<Options>>,
 }
 
-type Definer = (Option<Origin>, Arc<str>);
+/// By fingerprint, so that ten thousand policies that say the same cost as little as one; then by place and policy.
+type Definitions = BTreeMap<String, BTreeMap<(Option<Origin>, Arc<str>), Options>>;
 
 impl StateDefinitions {
     pub fn add(&mut self, policy: &Arc<str>, resolved: &ResolvedPolicy) {
@@ -30,7 +32,7 @@ impl StateDefinitions {
             self.entry(&used.state).users += 1;
         }
         for (state, options) in &resolved.definitions {
-            let alike = self.entry(state).definitions.entry(options.fingerprint()).or_default();
+            let alike = self.definitions_mut(state).entry(options.fingerprint()).or_default();
             alike.insert((options.group(state.kind).cloned(), policy.clone()), options.clone());
         }
         for (base, heir) in &resolved.derived {
@@ -44,7 +46,7 @@ impl StateDefinitions {
             self.entry(&used.state).users -= 1;
         }
         for (state, options) in &resolved.definitions {
-            let (definitions, fingerprint) = (&mut self.entry(state).definitions, options.fingerprint());
+            let (definitions, fingerprint) = (self.definitions_mut(state), options.fingerprint());
             if let Some(alike) = definitions.get_mut(&fingerprint) {
                 alike.remove(&(options.group(state.kind).cloned(), policy.clone()));
                 if alike.is_empty() {
@@ -69,6 +71,12 @@ impl StateDefinitions {
         self.states.entry(state.clone()).or_default()
     }
 
+    fn definitions_mut(&mut self, state: &StateId) -> &mut Definitions {
+        let entry = self.entry(state);
+        entry.merged.take();
+        &mut entry.definitions
+    }
+
     pub fn states(&self) -> impl Iterator<Item = &StateId> {
         self.states.keys()
     }
@@ -81,6 +89,14 @@ impl StateDefinitions {
     pub fn definitions(&self, state: &StateId) -> impl Iterator<Item = &Options> + Clone {
         let alike = self.states.get(state).into_iter().flat_map(|entry| entry.definitions.values());
         alike.filter_map(|alike| alike.values().next())
+    }
+
+    /// What [`definitions`](Self::definitions) say, in a few sets however many they are.
+    pub fn merged(&self, state: &StateId) -> impl Iterator<Item = &Options> + Clone {
+        const FEW: usize = 4;
+        let many = self.states.get(state).filter(|entry| entry.definitions.len() > FEW);
+        let merged = many.map(|entry| &**entry.merged.get_or_init(|| Options::merge(self.definitions(state)).0.into()));
+        merged.into_iter().chain(self.definitions(state).take(if merged.is_some() { 0 } else { FEW }))
     }
 
     pub fn base(&self, state: &StateId) -> Option<&StateId> {

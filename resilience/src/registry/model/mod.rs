@@ -244,17 +244,21 @@ impl Model {
         self.states.is_used(state) || self.written.file.states.contains_key(state)
     }
 
-    /// A state's options with the defaults filled in, and the conflicts among its definitions.
-    pub fn state(&self, state: &StateId) -> (Options, Vec<Conflict>) {
+    /// A state's options, with the defaults filled in.
+    pub fn state(&self, state: &StateId) -> Options {
         let own = |state| {
-            let entries = self.written.entries(state);
-            Options::merge(self.states.definitions(state).chain(entries.into_iter().flatten()))
+            let entries = self.written.entries(state).into_iter().flatten();
+            Options::merge(self.states.merged(state).chain(entries)).0
         };
-        let (mut options, conflicts) = own(state);
+        let mut options = own(state);
         let bases = std::iter::successors(self.states.base(state), |state| self.states.base(state));
-        bases.take(MAX_ANCESTORS).for_each(|base| options.inherit(&own(base).0));
+        bases.take(MAX_ANCESTORS).for_each(|base| options.inherit(&own(base)));
         options.fill(state.kind, self.defaults());
-        (options, conflicts)
+        options
+    }
+
+    fn conflicts(&self, state: &StateId) -> Vec<Conflict> {
+        Options::merge(self.states.definitions(state).chain(self.written.entries(state).into_iter().flatten())).1
     }
 
     /// The policies that a file moves from a state which their code has tuned to one that nothing defines. That is
@@ -294,7 +298,7 @@ impl Model {
             problems.extend(self.undefined_limit(name).map(|(_, problem)| problem));
         }
         for state in &touched.states {
-            let (options, conflicts) = self.state(state);
+            let (options, conflicts) = (self.state(state), self.conflicts(state));
             let defects = conflicts.iter().map(Defect::from).chain(options.contradiction().map(Defect::from));
             problems.extend(defects.chain(self.shared_and_split(state, &options)).map(|defect| defect.of_state(state)));
         }
@@ -309,7 +313,7 @@ impl Model {
             kind: ProblemKind::UndefinedLimit(state.name.clone(), origin.clone()),
             text: format!("{origin} refers to the {state}, which nothing defines"),
         };
-        self.state(state).0.get(Key::RATE).is_none().then(|| (origin, defect().of_policy(name, false)))
+        self.state(state).get(Key::RATE).is_none().then(|| (origin, defect().of_policy(name, false)))
     }
 
     /// The named entries and the variables that nothing uses, which are probably misspelt.
