@@ -5,12 +5,10 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::Deserialize;
-use toml_parser::lexer::TokenKind;
 
+use super::limits::{MAX_BYTES, TOO_LARGE};
 use super::tree::Tree;
-
-const MAX_BYTES: usize = 16_000_000;
-const TOO_LARGE: &str = "it is larger than the limit of 16 MB";
+use super::{toml, yaml};
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -36,9 +34,8 @@ impl Format {
         }
         let text = text.trim_start_matches('\u{feff}');
         match self {
-            Self::Toml => parse_toml(text),
-            Self::Yaml => serde_saphyr::from_str_with_options(text, yaml_options(text.len()))
-                .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter)),
+            Self::Toml => toml::parse(text),
+            Self::Yaml => yaml::parse(text),
             Self::Json => parse_json(text).map_err(|error| error.to_string()),
         }
     }
@@ -64,47 +61,8 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
     }
 }
 
-fn line_at(text: &str, offset: usize) -> usize {
+pub(super) fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
-}
-
-fn parse_toml(text: &str) -> Result<Tree, String> {
-    // The parser bounds dotted keys and inline tables each alone, but their product can overflow its stack.
-    const MAX_INLINE_TABLES: usize = 8;
-    let mut depth = 0_usize;
-    for token in toml_parser::Source::new(text).lex() {
-        depth += usize::from(token.kind() == TokenKind::LeftCurlyBracket);
-        depth = depth.saturating_sub(usize::from(token.kind() == TokenKind::RightCurlyBracket));
-        if depth > MAX_INLINE_TABLES {
-            let line = line_at(text, token.span().start());
-            return Err(format!("more than {MAX_INLINE_TABLES} inline tables are nested or unclosed at line {line}"));
-        }
-    }
-    toml::from_str(text).map_err(|error| match error.span() {
-        Some(span) => format!("{} at line {}", error.message(), line_at(text, span.start)),
-        None => error.message().to_owned(),
-    })
-}
-
-/// The size limit bounds what is written out. What aliases repeat is bounded in proportion to it, so that a small file
-/// is refused in little time.
-fn yaml_options(bytes: usize) -> serde_saphyr::Options {
-    let repeats = (20_000 + 8 * bytes).min(1_000_000);
-    serde_saphyr::options! {
-        with_snippet: false,
-        // Or else a circuit called `no` or `y` would be a flag.
-        strict_booleans: true,
-        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
-        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: repeats },
-        budget: serde_saphyr::budget! {
-            max_events: MAX_BYTES,
-            max_nodes: MAX_BYTES,
-            max_aliases: MAX_BYTES,
-            max_anchors: MAX_BYTES,
-            max_merge_keys: MAX_BYTES,
-            enforce_alias_anchor_ratio: false,
-        },
-    }
 }
 
 /// With comments and trailing commas, as editors allow in settings files.

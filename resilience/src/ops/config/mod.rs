@@ -5,11 +5,14 @@
 
 mod environment;
 mod format;
+mod limits;
 mod pascal_case;
 pub(crate) mod reader;
 mod schema;
+mod toml;
 pub(crate) mod tree;
 mod watch;
+mod yaml;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -57,7 +60,8 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// If the file cannot be read, is larger than 16 MB or has mistakes. Each is given with its line or key path.
+    /// If the file cannot be read, is larger than 16 MB, holds too much or has mistakes. The first 50 are given, each
+    /// with its line or key path.
     pub fn from_path(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let tree = Format::of(path).and_then(|format| format.parse(&format::read(path)?));

@@ -6,6 +6,7 @@ use std::fmt;
 
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
+use super::limits::{MAX_DEPTH, MAX_TABLES, Size};
 use crate::options::Input;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -87,30 +88,31 @@ impl fmt::Display for Tree {
 
 impl<'de> Deserialize<'de> for Tree {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        TreeVisitor { depth: 0 }.deserialize(deserializer)
+        TreeVisitor { depth: 0, size: &Size::new(MAX_TABLES) }.deserialize(deserializer)
     }
 }
 
-/// Keeps every walk of a tree well within a thread's stack, whichever parser made it.
-const MAX_DEPTH: usize = 64;
-
 #[derive(Clone, Copy)]
-struct TreeVisitor {
+struct TreeVisitor<'a> {
     depth: usize,
+    size: &'a Size,
 }
 
-impl<'de> DeserializeSeed<'de> for TreeVisitor {
+impl<'de> DeserializeSeed<'de> for TreeVisitor<'_> {
     type Value = Tree;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Tree, D::Error> {
         if self.depth > MAX_DEPTH {
             return Err(de::Error::custom(format!("values are nested more than {MAX_DEPTH} deep")));
         }
-        deserializer.deserialize_any(Self { depth: self.depth + 1 })
+        let tree = deserializer.deserialize_any(Self { depth: self.depth + 1, ..self })?;
+        let is_table = matches!(tree, Tree::Table(_) | Tree::List(_) | Tree::Null);
+        if is_table { self.size.add_table() } else { self.size.add_value() }.map_err(de::Error::custom)?;
+        Ok(tree)
     }
 }
 
-impl<'de> Visitor<'de> for TreeVisitor {
+impl<'de> Visitor<'de> for TreeVisitor<'_> {
     type Value = Tree;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
