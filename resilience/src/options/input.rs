@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::name::MAX_NAME;
 use super::spec::Group;
 
 /// A value as it was written.
@@ -91,9 +92,6 @@ impl OrOff<Duration> for Duration {
         Input::Duration(self)
     }
 }
-
-/// The longest name that an option accepts, in bytes.
-pub(super) const MAX_NAME: usize = 250;
 
 /// Text of bounded length that a `const fn` can build. What does not fit is cut at a character.
 #[derive(Clone, Copy)]

@@ -1,6 +1,7 @@
 //! What can be wrong with options, and the words for it.
 
-use super::input::{MAX_NAME, Text};
+use super::input::Text;
+use super::name::MAX_NAME;
 use super::spec::{Group, Initial, Key, Kind};
 
 /// The text of a mistake.
@@ -86,7 +87,9 @@ impl Message {
             Kind::DurationOrZero => self.push(r#"a duration with its unit, such as "0s", "250ms" or "2m""#),
             Kind::Flag => self.push("true or false"),
             Kind::Choice(words) => self.list(words, "\""),
-            Kind::Name => self.push("a name of 1 to ").number(MAX_NAME as u32).push(" bytes"),
+            Kind::Name => {
+                self.push("a name of 1 to ").number(MAX_NAME as u32).push(" bytes, with no space at either end")
+            }
             Kind::Statuses => self.push("a list of statuses from 100 to 599, such as [502, 503]"),
             Kind::Methods => self.push(r#"a list of methods, such as ["GET", "PUT"]"#),
             Kind::Header => self.push(r#"a header's name, such as "Idempotency-Key""#),

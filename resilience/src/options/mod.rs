@@ -8,6 +8,7 @@ mod check;
 mod define;
 mod input;
 mod mistake;
+mod name;
 mod set;
 mod spec;
 mod table;
@@ -18,6 +19,9 @@ pub use input::{Input, constant};
 pub(crate) use mistake::Mistake;
 #[cfg(feature = "config")]
 pub(crate) use mistake::nearest;
+#[cfg(feature = "config")]
+pub(crate) use name::MAX_NAME;
+pub(crate) use name::name_mistake;
 pub use set::Origin;
 pub(crate) use set::{Conflict, Contradiction, Options, Setting};
 #[cfg(feature = "config")]

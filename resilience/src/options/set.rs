@@ -50,7 +50,7 @@ impl fmt::Display for Origin {
             Self::BuiltIn => f.write_str("the built-in default"),
             Self::Defaults(place) | Self::File(place) => f.write_str(place),
             Self::Code { file, line } => write!(f, "{file}:{line}"),
-            Self::Environment(variable) => write!(f, "the environment variable {variable}"),
+            Self::Environment(variable) => write!(f, "the environment variable {variable:.400}"),
             Self::Override => f.write_str("an operator's override"),
         }
     }

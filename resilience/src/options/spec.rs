@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use super::input::{Input, MAX_NAME};
+use super::input::Input;
+use super::name::{MAX_NAME, name_mistake};
 use super::set::Options;
 use super::table::*;
 use super::value::Value;
@@ -202,7 +203,7 @@ impl Spec {
             (Kind::DurationOrZero, Input::Duration(_) | Input::Text(_, Some(_))) => true,
             (Kind::Flag, Input::Flag(_)) => true,
             (Kind::Choice(words), Input::Text(text, _)) => any!(word in words => same(word, text)),
-            (Kind::Name, Input::Text(text, _)) => !text.is_empty() && text.len() <= MAX_NAME,
+            (Kind::Name, Input::Text(text, _)) => name_mistake(text).is_none(),
             (Kind::Statuses, Input::Wholes(codes)) => !any!(code in codes => code < 100 || code > 599),
             (Kind::Methods, Input::Words(words)) => !any!(word in words => !is_token(word)),
             (Kind::Statuses, Input::Words([])) | (Kind::Methods, Input::Wholes([])) => true,

@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 use super::problem::{Defect, ProblemKind};
 use super::{Registry, global};
 use crate::engine::{Call, PlanCell};
-use crate::options::{Entry, Group, Key, Options, Origin, Value};
+use crate::options::{Entry, Group, Key, Options, Origin, Value, name_mistake};
 use crate::runtime::sync::Deferred;
 
 /// What a function's expansion is able to do. No policy can make it do more.
@@ -38,7 +38,8 @@ pub struct Site {
 inventory::collect!(&'static Site);
 
 impl Site {
-    /// `place` is the attribute's file and line.
+    /// `place` is the attribute's file and line. It runs at compile time, where a bad `policy` fails the build.
+    #[track_caller]
     pub const fn new(
         path: fn() -> &'static str,
         policy: Option<&'static str>,
@@ -46,6 +47,11 @@ impl Site {
         abilities: Abilities,
         place: (&'static str, u32),
     ) -> Self {
+        if let Some(name) = policy
+            && name_mistake(name).is_some()
+        {
+            panic!("`policy` must be a name of 1 to 250 bytes, with no space at either end");
+        }
         Self { path, policy, entries, abilities, place, plans: OnceCell::new() }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Policy;
 use crate::base::error::Error;
 use crate::options::{
-    Bulkhead, Circuit, Entry, Hedge, Http, Input, Options, Origin, RateLimit, Retry, Streaming, constant,
+    Bulkhead, Circuit, Entry, Hedge, Http, Input, Options, Origin, RateLimit, Retry, Streaming, constant, name_mistake,
 };
 use crate::registry::{Registry, registry};
 
@@ -26,7 +26,7 @@ impl PolicyBuilder {
     pub(super) fn new(name: String) -> Self {
         let caller = Location::caller();
         let origin = Origin::Code { file: caller.file(), line: caller.line() };
-        let mistakes = Vec::from_iter(name.is_empty().then(|| "a policy's name must not be empty".to_owned()));
+        let mistakes = Vec::from_iter(name_mistake(&name).map(str::to_owned));
         Self { name, origin, options: Options::default(), mistakes }
     }
 
@@ -114,7 +114,7 @@ impl PolicyBuilder {
     /// If an option is out of range, contradicts another, or conflicts with another definition. Nothing changes then.
     pub fn build_in(self, registry: impl Borrow<Registry>) -> Result<Policy, Error> {
         let Self { name, origin, options, mistakes } = self;
-        Error::unless_empty(mistakes.iter().map(|mistake| format!("policy `{name}` at {origin}: {mistake}")))?;
+        Error::unless_empty(mistakes.iter().map(|mistake| format!("policy `{name:.250}` at {origin}: {mistake}")))?;
         let plans = registry.borrow().define(&name, options)?;
         Ok(Policy { name: name.into(), plans })
     }

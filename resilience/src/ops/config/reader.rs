@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::tree::{Table, Tree};
 use crate::base::error::Error;
-use crate::options::{Entry, Group, Input, Key, Options, Origin, nearest};
+use crate::options::{Entry, Group, Input, Key, Options, Origin, name_mistake, nearest};
 use crate::registry::{Layer, StateId, key_path, section};
 
 /// Reading stops here, since a file that is something else altogether has a problem on every line.
@@ -104,8 +104,8 @@ impl<'a> Reader<'a> {
 
     fn entry(&mut self, layer: &mut Layer, kind: Group, name: &str, tree: &Tree) {
         let path = [section(kind), name];
-        if name.is_empty() {
-            return self.complain(&path, "a name must not be empty");
+        if let Some(mistake) = name_mistake(name) {
+            return self.complain(&path, mistake);
         }
         let origin = self.origin(&path, Origin::File);
         if kind == Group::Policy {

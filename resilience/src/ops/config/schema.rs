@@ -4,7 +4,7 @@ use serde_json_lenient::{Map, Value, json};
 
 use super::pascal_case;
 use super::reader::{NAMED, SIZE};
-use crate::options::{Group, Key, Kind};
+use crate::options::{Group, Key, Kind, MAX_NAME};
 use crate::registry::section;
 
 pub(super) fn generate() -> String {
@@ -15,7 +15,10 @@ pub(super) fn generate() -> String {
     sections.insert("defaults".to_owned(), policy(false));
     for kind in NAMED {
         let entry = if kind == Group::Policy { policy(true) } else { nameless(kind) };
-        sections.insert(section(kind).to_owned(), json!({ "type": TABLE, "additionalProperties": entry }));
+        sections.insert(
+            section(kind).to_owned(),
+            json!({ "type": TABLE, "propertyNames": name(), "additionalProperties": entry }),
+        );
     }
     for group in groups() {
         definitions.insert(group.name().to_owned(), table(group.keys().map(option).collect()));
@@ -41,6 +44,10 @@ fn groups() -> impl Iterator<Item = Group> {
 
 fn table(properties: Map<String, Value>) -> Value {
     json!({ "type": TABLE, "properties": properties, "additionalProperties": false })
+}
+
+fn name() -> Value {
+    json!({ "type": "string", "minLength": 1, "maxLength": MAX_NAME, "not": { "pattern": r"^\s|\s$" } })
 }
 
 fn reference(group: Group) -> Value {
@@ -74,7 +81,7 @@ fn option(key: Key) -> (String, Value) {
         Kind::Duration | Kind::DurationOrZero => json!({ "type": "string", "pattern": "^ *[0-9]" }),
         Kind::Flag => json!({ "type": "boolean" }),
         Kind::Choice(words) => json!({ "enum": words }),
-        Kind::Name => json!({ "type": "string", "minLength": 1 }),
+        Kind::Name => name(),
         Kind::Statuses => json!({ "type": "array", "items": { "type": "integer", "minimum": 100, "maximum": 599 } }),
         Kind::Methods => json!({ "type": "array", "items": token }),
         Kind::Header => token,
