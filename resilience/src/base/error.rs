@@ -2,6 +2,10 @@
 
 use std::fmt;
 
+/// The most problems that a refusal lists. A file that is something else altogether has one on every line.
+pub(crate) const MAX_PROBLEMS: usize = 50;
+const AND_MORE: &str = "there are more problems than these";
+
 /// One or more problems with how policies are defined. Each names its cause and its place.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Error {
@@ -13,13 +17,21 @@ impl Error {
         Self { problems: vec![problem.into()] }
     }
 
-    /// `Ok` if there are no problems.
+    /// `Ok` if there are no problems. It keeps the first [`MAX_PROBLEMS`].
     pub(crate) fn unless_empty(problems: impl IntoIterator<Item = String>) -> Result<(), Self> {
-        let problems: Vec<String> = problems.into_iter().collect();
+        let mut problems = problems.into_iter().fuse();
+        let mut listed: Vec<String> = problems.by_ref().take(MAX_PROBLEMS).collect();
+        listed.extend(problems.next().map(|_| AND_MORE.to_owned()));
+        Self::listing_all(listed)
+    }
+
+    /// As [`unless_empty`](Self::unless_empty), however many there are.
+    pub(crate) fn listing_all(problems: Vec<String>) -> Result<(), Self> {
         if problems.is_empty() { Ok(()) } else { Err(Self { problems }) }
     }
 
-    /// The problems, one sentence each.
+    /// The problems, one sentence each. Only [`Registry::check`](crate::Registry::check) lists more than 50: elsewhere
+    /// a last sentence says that there are more.
     pub fn problems(&self) -> &[String] {
         &self.problems
     }
@@ -27,11 +39,13 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let [problem] = self.problems.as_slice() {
-            return f.write_str(problem);
-        }
-        write!(f, "{} problems:", self.problems.len())?;
-        self.problems.iter().try_for_each(|problem| write!(f, "\n- {problem}"))
+        let (more, listed) = match self.problems.as_slice() {
+            [problem] => return f.write_str(problem),
+            [listed @ .., last] if last == AND_MORE => ("more than ", listed),
+            all => ("", all),
+        };
+        write!(f, "{more}{} problems:", listed.len())?;
+        listed.iter().try_for_each(|problem| write!(f, "\n- {problem}"))
     }
 }
 

@@ -139,7 +139,7 @@ impl Registry {
     pub fn check(&self) -> Result<(), Error> {
         let RegistryState { model, live, .. } = &*self.state();
         let problems = model.problems(&model.everything()).into_iter().map(|problem| problem.text);
-        Error::unless_empty(problems.chain(model.unused_entries()).chain(live.sharing_problems()))
+        Error::listing_all(problems.chain(model.unused_entries()).chain(live.sharing_problems()).collect())
     }
 
     /// The names of all policies, in order.

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use super::tree::{Table, Tree};
-use crate::base::error::Error;
+use crate::base::error::{Error, MAX_PROBLEMS};
 use crate::options::{Entry, Group, Input, Key, Options, Origin, name_mistake, nearest};
 use crate::registry::{Layer, StateId, key_path, section};
-
-/// Reading stops here, since a file that is something else altogether has a problem on every line.
-const MAX_PROBLEMS: usize = 50;
 
 /// Adds what the tree says to the layer. A [`File`](Origin::File) is narrowed to each entry's place in it.
 pub(crate) fn read(layer: &mut Layer, tree: &Tree, source: &Origin) -> Result<(), Error> {
@@ -40,10 +37,7 @@ impl<'a> Reader<'a> {
         Self { source, problems: Vec::new() }
     }
 
-    pub fn finish(mut self) -> Result<(), Error> {
-        if self.problems.len() >= MAX_PROBLEMS {
-            self.problems.push(format!("{}: reading stopped after {MAX_PROBLEMS} problems", self.source));
-        }
+    pub fn finish(self) -> Result<(), Error> {
         Error::unless_empty(self.problems)
     }
 
@@ -74,7 +68,7 @@ impl<'a> Reader<'a> {
         self.complain(path, &format!("unknown {what} `{:.64}`: {advice}", word.escape_debug().to_string()));
     }
 
-    /// Visits the entries of what must be a table.
+    /// Visits the entries of what must be a table, until there are more problems than an error lists.
     pub fn each(&mut self, path: &[&str], tree: &Tree, mut visit: impl FnMut(&mut Self, &str, &Tree)) {
         let Some(table) = tree.table() else {
             // What is at the top may be any file's whole text.
@@ -82,7 +76,7 @@ impl<'a> Reader<'a> {
             return self.complain(path, &format!("expected a table of keys and values{found}"));
         };
         for (key, value) in table {
-            if self.problems.len() < MAX_PROBLEMS {
+            if self.problems.len() <= MAX_PROBLEMS {
                 visit(self, key, value);
             }
         }
