@@ -68,7 +68,28 @@ pub(crate) struct Details {
 }
 
 impl Rejection {
-    pub(crate) fn new(kind: RejectionKind, name: Arc<str>, retry_after: Option<Duration>) -> Self {
+    /// A rejection such as a policy would return, to test the code that handles one. `name` is that of the circuit,
+    /// bulkhead, rate limit or policy.
+    ///
+    /// ```
+    /// use resilience::{Rejection, RejectionKind};
+    ///
+    /// let rejection = Rejection::new(RejectionKind::CircuitOpen, "orders");
+    /// assert_eq!(rejection.to_string(), "circuit `orders` is open");
+    /// ```
+    pub fn new(kind: RejectionKind, name: impl AsRef<str>) -> Self {
+        Self::with_retry_after(kind, name.as_ref().into(), None)
+    }
+
+    /// Sets what [`retry_after`](Self::retry_after) returns. Without it, a [`RateLimited`](RejectionKind::RateLimited)
+    /// call is one that can never be admitted.
+    #[must_use]
+    pub fn retry_in(mut self, wait: Duration) -> Self {
+        self.0.retry_after = Some(wait);
+        self
+    }
+
+    pub(crate) fn with_retry_after(kind: RejectionKind, name: Arc<str>, retry_after: Option<Duration>) -> Self {
         Self(Details { kind, name, retry_after })
     }
 

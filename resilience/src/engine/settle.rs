@@ -287,7 +287,7 @@ impl Call {
 
     #[inline(never)]
     pub(super) fn rejection(&self, kind: RejectionKind) -> Rejection {
-        Rejection::new(kind, self.plan().name_behind(kind).clone(), self.attempt.retry_after.get())
+        Rejection::with_retry_after(kind, self.plan().name_behind(kind).clone(), self.attempt.retry_after.get())
     }
 
     /// Ends a call that is dropped before its end.

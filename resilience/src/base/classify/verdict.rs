@@ -85,13 +85,32 @@ impl Verdict {
         self
     }
 
+    /// Whether it is a [`success`](Self::success).
     #[inline]
-    pub(crate) fn is_success(self) -> bool {
-        self.class == Class::Success
+    pub const fn is_success(self) -> bool {
+        matches!(self.class, Class::Success)
     }
 
-    pub(crate) fn is_retryable(self) -> bool {
+    /// Whether another attempt may mend it: it is [`transient`](Self::transient) or a [`conflict`](Self::conflict).
+    ///
+    /// ```
+    /// # use resilience::Verdict;
+    /// let verdict = Verdict::transient().retry_after(std::time::Duration::from_secs(1));
+    /// assert!(verdict.is_retryable() && verdict != Verdict::transient());
+    /// ```
+    pub const fn is_retryable(self) -> bool {
         matches!(self.class, Class::Transient | Class::Conflict)
+    }
+
+    /// Whether it counts against the circuit: it is [`transient`](Self::transient) or [`fatal`](Self::fatal). A
+    /// [`permanent`](Self::permanent) error or a [`conflict`](Self::conflict) is neither a success nor a failure.
+    pub const fn is_failure(self) -> bool {
+        matches!(self.health(), Health::Failure)
+    }
+
+    /// The server's hint, which [`retry_after`](Self::retry_after) added.
+    pub const fn hint(self) -> Option<Duration> {
+        self.hint
     }
 
     #[inline]
@@ -105,7 +124,7 @@ impl Verdict {
     }
 
     #[inline]
-    pub(crate) fn health(self) -> Health {
+    pub(crate) const fn health(self) -> Health {
         match self.class {
             Class::Success => Health::Success,
             Class::Transient | Class::Fatal => Health::Failure,
