@@ -3,13 +3,22 @@
 /// Defines a group from its rows: the [`Spec`](super::spec::Spec)s, the typed settings that the mechanism reads, and,
 /// if a `pub struct` is named, the builder type with a setter for each row.
 ///
-/// A row is `name(the setter's type) -> the setting's type, what it accepts, its default;`.
+/// A row is `name(the setter's type) -> the setting's type, what it accepts, its default;`. An option that can be off
+/// has `or no_name` before the arrow, since a macro cannot make up the name of the setter that turns it off.
 macro_rules! group {
     (
         $group:ident => $settings:ident {
-            $($(#[doc = $doc:literal])* $name:ident($($given:tt)*) -> $stored:ty, $kind:expr, $default:expr;)*
+            $(
+                $(#[doc = $doc:literal])*
+                $name:ident($($given:tt)*) $(or $off:ident)? -> $stored:ty, $kind:expr, $default:expr;
+            )*
         }
     ) => {
+        $(const _: () = {
+            let has_off_setter = !<[&str]>::is_empty(&[$(stringify!($off))?]);
+            assert!(has_off_setter == Group::$group.key(stringify!($name)).spec().can_be_off());
+        };)*
+
         #[derive(Clone, Debug, PartialEq)]
         pub(crate) struct $settings {
             $(pub $name: $stored,)*
@@ -26,13 +35,42 @@ macro_rules! group {
         }
     };
     (
+        off setters in macro $setters:ident;
+        $group:ident => $settings:ident {
+            $(
+                $(#[doc = $doc:literal])*
+                $name:ident($($given:tt)*) $(or $off:ident)? -> $stored:ty, $kind:expr, $default:expr;
+            )*
+        }
+    ) => {
+        group!($group => $settings {
+            $($(#[doc = $doc])* $name($($given)*) $(or $off)? -> $stored, $kind, $default;)*
+        });
+
+        /// The setters that turn options off, for a builder in a later layer that has a `turn_off`.
+        macro_rules! $setters {
+            () => {$($(
+                #[doc = $crate::options::off_doc!($name)]
+                pub fn $off(self) -> Self {
+                    self.turn_off(stringify!($name))
+                }
+            )?)*};
+        }
+        pub(crate) use $setters;
+    };
+    (
         $(#[$meta:meta])*
         pub struct $builder:ident;
         $group:ident => $settings:ident {
-            $($(#[doc = $doc:literal])* $name:ident($($given:tt)*) -> $stored:ty, $kind:expr, $default:expr;)*
+            $(
+                $(#[doc = $doc:literal])*
+                $name:ident($($given:tt)*) $(or $off:ident)? -> $stored:ty, $kind:expr, $default:expr;
+            )*
         }
     ) => {
-        group!($group => $settings { $($(#[doc = $doc])* $name($($given)*) -> $stored, $kind, $default;)* });
+        group!($group => $settings {
+            $($(#[doc = $doc])* $name($($given)*) $(or $off)? -> $stored, $kind, $default;)*
+        });
 
         $(#[$meta])*
         #[derive(Clone, Copy, Debug)]
@@ -49,6 +87,14 @@ macro_rules! group {
             }
 
             $(group!(@setter $builder $group $(#[doc = $doc])* $name($($given)*));)*
+
+            $($(
+                #[doc = off_doc!($name)]
+                pub const fn $off(mut self) -> Self {
+                    self.rows[const { Group::$group.key(stringify!($name)).row }] = Some(Input::Flag(false));
+                    self
+                }
+            )?)*
         }
 
         impl Default for $builder {
@@ -82,7 +128,11 @@ macro_rules! group {
             self
         }
     };
-    (@setter $builder:ident $group:ident $(#[$doc:meta])* $name:ident(off or $type:ty)) => {
+    (@setter $builder:ident $group:ident $(#[$doc:meta])* $name:ident(off or $type:ty, $const_name:ident)) => {
+        group!(@const_setter $group
+            #[doc = concat!("As ", doc_link!($name), " with a value, for a constant.")]
+            $const_name $name($type));
+
         $(#[$doc])*
         pub fn $name(mut self, value: impl OrOff<$type>) -> Self {
             self.rows[const { Group::$group.key(stringify!($name)).row }] = Some(value.input());
@@ -90,11 +140,28 @@ macro_rules! group {
         }
     };
     (@setter $builder:ident $group:ident $(#[$doc:meta])* $name:ident($type:ty)) => {
+        group!(@const_setter $group $(#[$doc])* $name $name($type));
+    };
+    (@const_setter $group:ident $(#[$doc:meta])* $setter:ident $name:ident($type:ty)) => {
         $(#[$doc])*
-        pub const fn $name(mut self, value: $type) -> Self {
+        pub const fn $setter(mut self, value: $type) -> Self {
             self.rows[const { Group::$group.key(stringify!($name)).row }] = Some(Constant(&value).input());
             self
         }
+    };
+}
+
+/// A link to a setter, for the documentation of another.
+macro_rules! doc_link {
+    ($name:ident) => {
+        concat!("[`", stringify!($name), "`](Self::", stringify!($name), ")")
+    };
+}
+
+/// The documentation of the setter that turns an option off.
+macro_rules! off_doc {
+    ($name:ident) => {
+        concat!("Turns ", $crate::options::doc_link!($name), " off, even where a parent or a file's `defaults` set it.")
     };
 }
 
@@ -146,3 +213,4 @@ macro_rules! from_names {
 }
 
 pub(super) use {choice, from_names, group};
+pub(crate) use {doc_link, off_doc};

@@ -15,6 +15,7 @@ mod table;
 mod value;
 
 pub use check::{Entry, Finding, check_attribute};
+pub(crate) use define::{doc_link, off_doc};
 pub use input::{Input, constant};
 pub(crate) use mistake::Mistake;
 #[cfg(feature = "config")]

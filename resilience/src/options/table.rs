@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::define::{choice, from_names, group};
+use super::define::{choice, doc_link, from_names, group, off_doc};
 use super::input::{Constant, Input, Name, OptionType, OrOff};
 use super::set::Options;
 use super::spec::Initial::{self, Derived, Is, Off, On, Required, Unset};
@@ -22,11 +22,12 @@ const fn seconds(seconds: u64) -> Input<'static> {
 }
 
 group! {
+    off setters in macro policy_off_setters;
     Policy => PolicySettings {
         /// The limit on each attempt, from when its body starts.
-        timeout() -> Option<Duration>, Kind::Duration, Off;
+        timeout() or no_timeout -> Option<Duration>, Kind::Duration, Off;
         /// The limit on the whole call: queues, attempts and backoff.
-        deadline() -> Option<Duration>, Kind::Duration, Off;
+        deadline() or no_deadline -> Option<Duration>, Kind::Duration, Off;
         /// The bound on the states that `key` creates. Default: 10,000.
         max_keys() -> u32, COUNT, Is(Input::Whole(10_000));
         /// A policy whose options and states this one starts from.
@@ -58,23 +59,24 @@ group! {
         probes(u32) -> u32, COUNT, Is(Input::Whole(1));
         /// Also opens when only failures have come for this long, `min_calls` of them in the window. Default: 3s;
         /// `false` turns it off.
-        outage_after(off or Duration) -> Option<Duration>, Kind::Duration, On(seconds(3));
+        outage_after(off or Duration, const_outage_after) or no_outage_after -> Option<Duration>,
+            Kind::Duration, On(seconds(3));
         /// Also opens at this many failures in the window.
-        failure_count(u32) -> Option<u32>, COUNT, Off;
+        failure_count(u32) or no_failure_count -> Option<u32>, COUNT, Off;
         /// Whether each attempt is an outcome, or each call around its retries. Default: attempts.
         counts(Counts) -> Counts, Counts::KIND, Counts::DEFAULT;
         /// Also opens at this many failures in a row.
-        consecutive_failures(u32) -> Option<u32>, COUNT, Off;
+        consecutive_failures(u32) or no_consecutive_failures -> Option<u32>, COUNT, Off;
         /// Judges the last outcomes, this many of them, in place of a time window. `min_calls` is then at most this.
-        window_calls(u32) -> Option<u32>, Kind::Count { min: 1, max: 1_000_000 }, Off;
+        window_calls(u32) or no_window_calls -> Option<u32>, Kind::Count { min: 1, max: 1_000_000 }, Off;
         /// Also opens on calls that take this long or longer, dropped ones included.
-        slow_after(Duration) -> Option<Duration>, Kind::Duration, Off;
+        slow_after(Duration) or no_slow_after -> Option<Duration>, Kind::Duration, Off;
         /// The share of slow calls that opens the circuit. Default: 0.5.
         slow_ratio(f64) -> f64, Kind::Ratio, Is(Input::Number(0.5));
         /// Doubles the break with each failed probe, up to this.
-        max_open_for(Duration) -> Option<Duration>, Kind::Duration, Off;
+        max_open_for(Duration) or no_max_open_for -> Option<Duration>, Kind::Duration, Off;
         /// After closing, admits a growing share of calls over this time.
-        ramp_up(Duration) -> Option<Duration>, Kind::Duration, Off;
+        ramp_up(Duration) or no_ramp_up -> Option<Duration>, Kind::Duration, Off;
         /// Whether the circuit acts, only observes, or is forced open or closed. Default: auto.
         mode(Mode) -> Mode, Mode::KIND, Mode::DEFAULT;
         /// Whether each `key` has a circuit of its own. Default: true.
@@ -90,6 +92,7 @@ group! {
     /// ```
     /// use resilience::{Backoff, Retry};
     /// let retry = Retry::new().max(5).backoff(Backoff::Linear).budget(false);
+    /// const PATIENT: Retry = Retry::new().max(10).const_budget(0.5);
     /// ```
     pub struct Retry;
     Retry => RetrySettings {
@@ -106,7 +109,7 @@ group! {
         /// Lengthens each wait by up to this fraction, within the cap. Default: 0.25.
         jitter(f64) -> f64, Kind::Fraction, Is(Input::Number(0.25));
         /// The futile retries allowed per call, on average. Default: 0.2; `false` turns it off.
-        budget(off or f64) -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
+        budget(off or f64, const_budget) or no_budget -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
         /// With `false`, retries only failures known not to have reached the dependency. Default: true.
         idempotent(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
     }
@@ -185,7 +188,7 @@ group! {
         /// The extra attempts that a call may start. Default: 1.
         max(u32) -> u32, COUNT, Is(Input::Whole(1));
         /// The hedges that may lose per call, on average. Default: 0.2; `false` turns it off.
-        budget(off or f64) -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
+        budget(off or f64, const_budget) or no_budget -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
     }
 }
 
@@ -198,9 +201,9 @@ group! {
     pub struct Streaming;
     Stream => StreamSettings {
         /// The limit on each attempt to open the stream and get its first item.
-        first_item(Duration) -> Option<Duration>, Kind::Duration, Off;
+        first_item(Duration) or no_first_item -> Option<Duration>, Kind::Duration, Off;
         /// The limit on the wait for each later item.
-        idle(Duration) -> Option<Duration>, Kind::Duration, Off;
+        idle(Duration) or no_idle -> Option<Duration>, Kind::Duration, Off;
     }
 }
 
@@ -221,7 +224,7 @@ group! {
         retry_methods(&'static [&'static str]) -> Arc<[String]>, Kind::Methods,
             Is(Input::Words(&["GET", "HEAD", "OPTIONS", "TRACE"]));
         /// A header that the server enforces, so that a request which has it is safe to send twice.
-        idempotency_header(&'static str) -> Option<Arc<str>>, Kind::Header, Off;
+        idempotency_header(&'static str) or no_idempotency_header -> Option<Arc<str>>, Kind::Header, Off;
         /// The largest body buffered for replay, in bytes. Default: 65,536.
         replay_limit(u32) -> u32, COUNT, Is(Input::Whole(64 * 1024));
     }
@@ -242,13 +245,13 @@ group! {
     pub struct Chaos;
     Chaos => ChaosSettings {
         /// The share of attempts that fail without running.
-        error_ratio(f64) -> Option<f64>, Kind::Ratio, Off;
+        error_ratio(f64) or no_error_ratio -> Option<f64>, Kind::Ratio, Off;
         /// The time by which a delayed attempt is held up.
-        latency(Duration) -> Option<Duration>, Kind::Duration, Off;
+        latency(Duration) or no_latency -> Option<Duration>, Kind::Duration, Off;
         /// The share of attempts that `latency` delays. Default: 1.0.
         latency_ratio(f64) -> f64, Kind::Ratio, Is(Input::Number(1.0));
         /// Makes the choice of attempts repeatable.
-        seed(u32) -> Option<u32>, COUNT_OR_ZERO, Off;
+        seed(u32) or no_seed -> Option<u32>, COUNT_OR_ZERO, Off;
     }
 }
 

@@ -10,7 +10,7 @@ fn options() -> Vec<(String, &'static str)> {
         if let Some((name, _)) = line.split_once(" => ").filter(|_| line.ends_with("Settings {")) {
             group = name.to_lowercase();
         } else if let Some((name, _)) = line.split_once('(').filter(|(name, _)| !name.contains(' '))
-            && line.contains(") -> ")
+            && line.contains(" -> ")
         {
             options.push((group.clone(), name));
         }

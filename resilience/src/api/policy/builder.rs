@@ -8,6 +8,7 @@ use super::Policy;
 use crate::base::error::Error;
 use crate::options::{
     Bulkhead, Circuit, Entry, Hedge, Http, Input, Options, Origin, RateLimit, Retry, Streaming, constant, name_mistake,
+    policy_off_setters,
 };
 use crate::registry::{Registry, registry};
 
@@ -34,6 +35,10 @@ impl PolicyBuilder {
         let added = self.options.add(Entry { word, inner: None, input }, &self.origin, &[]);
         self.mistakes.extend(added.err());
         self
+    }
+
+    fn turn_off(self, word: &str) -> Self {
+        self.with(word, Input::Flag(false))
     }
 
     /// Adds a circuit: a name, which refers to that circuit, or a [`Circuit`] with options.
@@ -86,6 +91,8 @@ impl PolicyBuilder {
     pub fn deadline(self, deadline: Duration) -> Self {
         self.with("deadline", Input::Duration(deadline))
     }
+
+    policy_off_setters!();
 
     /// Bounds the states that keys create. Default: 10,000.
     pub fn max_keys(self, max_keys: u32) -> Self {
