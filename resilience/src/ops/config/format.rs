@@ -36,7 +36,7 @@ impl Format {
         match self {
             Self::Toml => toml::parse(text),
             Self::Yaml => yaml::parse(text),
-            Self::Json => parse_json(text).map_err(|error| error.to_string()),
+            Self::Json => parse_json(text).map_err(|error| format!("{error}{}", lookalike_hint(text, error.line()))),
         }
     }
 }
@@ -63,6 +63,18 @@ pub(super) fn read(path: &Path) -> Result<String, String> {
 
 pub(super) fn line_at(text: &str, offset: usize) -> usize {
     1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count()
+}
+
+/// The end of a message about bad syntax, where the line looks right because it was pasted from a page or a chat.
+pub(super) fn lookalike_hint(text: &str, line: usize) -> &'static str {
+    let hint = |character: char| match character {
+        '‘' | '’' | '“' | '”' => Some(", which has a curly quote: type a straight one"),
+        _ if character.is_whitespace() && !character.is_ascii() => {
+            Some(", which has a no-break or other unusual space: type a plain one")
+        }
+        _ => None,
+    };
+    text.lines().nth(line.saturating_sub(1)).and_then(|line| line.chars().find_map(hint)).unwrap_or_default()
 }
 
 /// With comments and trailing commas, as editors allow in settings files.

@@ -8,14 +8,17 @@ use toml_parser::Source;
 use toml_parser::lexer::{Token, TokenKind};
 use toml_parser::parser::{Event, EventKind, RecursionGuard, parse_document};
 
-use super::format::line_at;
+use super::format::{line_at, lookalike_hint};
 use super::limits::{MAX_DEPTH, MAX_TABLES, Size};
 use super::tree::Tree;
 
 pub(super) fn parse(text: &str) -> Result<Tree, String> {
     check_limits(text).map_err(|(problem, offset)| format!("{problem} at line {}", line_at(text, offset)))?;
     toml::from_str(text).map_err(|error| match error.span() {
-        Some(span) => format!("{} at line {}", error.message(), line_at(text, span.start)),
+        Some(span) => {
+            let line = line_at(text, span.start);
+            format!("{} at line {line}{}", error.message(), lookalike_hint(text, line))
+        }
         None => error.message().to_owned(),
     })
 }
