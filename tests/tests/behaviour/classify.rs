@@ -3,8 +3,8 @@
 use std::future::{pending, ready};
 
 use resilience::testing::isolate;
-use resilience::{Policy, Rejection, Verdict, resilient};
-use tests::{Fault, Outcome, TRANSIENT, attempt, secs};
+use resilience::{Circuit, Policy, Registry, Rejection, RejectionKind, Verdict, resilient};
+use tests::{Fault, Outcome, TRANSIENT, attempt, call, rejection, secs};
 
 fn by_status(result: &Result<u16, Fault>) -> Verdict {
     match result {
@@ -83,4 +83,29 @@ async fn a_rejection_enters_the_common_error_types_and_can_be_found_in_them() {
     for error in [&io as &dyn std::error::Error, any.as_ref(), boxed.as_ref(), &transparent] {
         assert_eq!(Rejection::find(error).unwrap().to_string(), "an attempt of `slow` timed out");
     }
+}
+
+#[test]
+fn a_verdict_answers_the_same_with_a_hint() {
+    for (verdict, success_retryable_failure) in [
+        (Verdict::success(), [true, false, false]),
+        (Verdict::transient(), [false, true, true]),
+        (Verdict::permanent(), [false, false, false]),
+        (Verdict::fatal(), [false, false, true]),
+        (Verdict::conflict(), [false, true, false]),
+    ] {
+        for (verdict, hint) in [(verdict, None), (verdict.retry_after(secs(2)).not_sent(), Some(secs(2)))] {
+            assert_eq!([verdict.is_success(), verdict.is_retryable(), verdict.is_failure()], success_retryable_failure);
+            assert_eq!(verdict.hint(), hint);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejection_made_for_a_test_equals_a_real_one() {
+    let circuit = Circuit::named("orders").consecutive_failures(1).open_for(secs(30)).open_jitter(0.0);
+    let policy = Policy::builder("a").circuit(circuit).timeout(secs(1)).build_in(Registry::new()).unwrap();
+    assert_eq!(rejection(policy.run(pending::<Outcome>).await), Rejection::new(RejectionKind::TimedOut, "a"));
+    let open = Rejection::new(RejectionKind::CircuitOpen, "orders").retry_in(secs(30));
+    assert_eq!(rejection(call(&policy, Ok(())).await), open);
 }

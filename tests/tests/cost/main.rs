@@ -1,5 +1,6 @@
 //! Bounds on allocations and sizes.
 
 mod allocation;
+mod files;
 mod keys;
 mod size;

@@ -135,6 +135,17 @@ fn many_policies_may_share_one_yaml_anchor() {
 }
 
 #[test]
+fn yaml_merges_may_be_listed_and_nested() {
+    let yaml = "
+policies:
+  a: &a { timeout: 1s }
+  b: &b { <<: *a, max_keys: 5 }
+  c: { <<: [*b, { <<: { deadline: 2s } }] }";
+    let registry = registry_with(Config::from_yaml(yaml));
+    assert_eq!(["timeout", "max_keys", "deadline"].map(|key| value(&registry, "c", key)), [r#""1s""#, "5", r#""2s""#]);
+}
+
+#[test]
 fn a_file_that_cannot_be_read_says_why() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("a.toml");

@@ -1,6 +1,7 @@
 //! Names, files, the environment, precedence and reloads.
 
 mod attribute;
+mod bad_names;
 mod environment;
 mod extends;
 mod formats;
@@ -10,9 +11,11 @@ mod names;
 mod pascal_case;
 mod precedence;
 mod rebuild;
+mod rejecting;
 mod reload;
 mod retuning;
 mod schema;
+mod turning_off;
 mod watch;
 mod window;
 

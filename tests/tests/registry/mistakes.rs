@@ -100,6 +100,60 @@ fn mistakes_come_all_at_once_up_to_a_limit() {
 }
 
 #[test]
+fn no_step_lists_more_than_50_problems() {
+    let each = |count, line: fn(usize) -> String| (0..count).map(line).collect::<Vec<_>>();
+    let applied = |count| {
+        let toml = each(count, |index| format!("policies.p{index}.extends = 'q{index}'")).join("\n");
+        Registry::new().apply(Config::from_toml(&toml).unwrap()).unwrap_err()
+    };
+    let read = |count| Config::from_yaml(&each(count, |index| format!("s{index}: 1")).join("\n")).unwrap_err();
+    let from_variables = |count| {
+        let variables = each(count, |index| format!("RESILIENCE__POLICIES__P{index}__TIMEOUT"));
+        Config::default().with_vars(variables.into_iter().map(|variable| (variable, "0"))).unwrap_err()
+    };
+    let built = |count| {
+        let builder = (0..count).fold(Policy::builder("a"), |builder, _| builder.max_keys(0));
+        builder.build_in(Registry::new()).unwrap_err()
+    };
+    for step in [&applied as &dyn Fn(usize) -> resilience::Error, &read, &from_variables, &built] {
+        for (count, heading) in
+            [(50, "50 problems:"), (51, "more than 50 problems:"), (1_000, "more than 50 problems:")]
+        {
+            let text = step(count).to_string();
+            assert_eq!((text.lines().next(), text.lines().count()), (Some(heading), 51));
+        }
+    }
+}
+
+#[test]
+fn the_check_lists_every_problem() {
+    let registry = Registry::new();
+    apply(&registry, &(0..60).map(|index| format!("[circuits.c{index}]\n")).collect::<String>());
+    assert_eq!(registry.check().unwrap_err().problems().len(), 60);
+}
+
+#[test]
+fn a_pasted_space_or_quote_is_pointed_out() {
+    for (config, cause) in [
+        (Config::from_toml("[defaults]\ntimeout\u{a0}= '1s'"), "no-break"),
+        (Config::from_toml("[defaults]\ntimeout = “1s”"), "curly quote"),
+        (Config::from_json("{\n\"defaults\":\u{a0}{}}"), "no-break"),
+        (Config::from_json("{\n“defaults”: {}}"), "curly quote"),
+    ] {
+        assert_mentions(config.unwrap_err(), &["line 2", cause]);
+    }
+}
+
+#[test]
+fn a_files_problem_is_not_excused_by_a_like_one_in_the_code() {
+    let registry = Registry::new();
+    Policy::builder("a").rate_limit("search").build_in(&registry).unwrap();
+    apply(&registry, "rate_limits.search.rate = 5");
+    assert_mentions(refusal(&registry, "policies.a.rate_limit = 'search'"), &["policies.a", "nothing defines"]);
+    apply(&registry, "policies.a.max_keys = 5");
+}
+
+#[test]
 fn names_belong_in_policies() {
     assert_mentions(mistake("defaults.circuit = \"a\""), &["`circuit.name` cannot have a default"]);
     assert_mentions(mistake("defaults.extends = \"a\""), &["`extends` cannot have a default"]);

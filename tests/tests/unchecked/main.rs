@@ -1,7 +1,7 @@
 //! Attributes that conflict, in a program that never checks. It is a binary of its own, since they spoil the global
 //! registry, and one test, since only the registry's first use logs them.
 
-use resilience::{Policy, RejectionKind, resilient};
+use resilience::{Config, Policy, RejectionKind, resilient};
 use tests::{Outcome, TRANSIENT, kind, record_logs};
 use tracing::Level;
 
@@ -45,4 +45,10 @@ async fn a_conflict_is_logged_once_and_the_definition_first_by_file_and_line_hol
     assert!(["concurrency", "`payments`"].iter().all(|part| error.to_string().contains(part)), "{error}");
 
     Policy::builder("unrelated").circuit("other").build().expect("others' conflicts do not stop a build");
+
+    let apply = |toml| registry.apply(Config::from_toml(toml).unwrap());
+    apply("circuits.orders.probes = 2").expect("nor do they stop a file");
+    let its_own = "circuits.orders.min_calls = 3\npolicies.a.circuit = { name = 'orders', min_calls = 4 }";
+    let error = apply(its_own).unwrap_err();
+    assert!(error.problems().len() == 1 && error.to_string().contains("policies.a"), "{error}");
 }

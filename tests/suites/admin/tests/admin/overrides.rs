@@ -230,3 +230,15 @@ async fn an_override_is_logged_when_it_starts_and_ends() {
     sleep(secs(61)).await;
     assert!(logs.take().concat().contains("override expired id=1"));
 }
+
+#[tokio::test]
+async fn an_override_cannot_have_or_give_a_name_that_a_file_cannot() {
+    let service = Service::new(FILE);
+    for (name, cause) in [("db ".to_owned(), "space"), ("n".repeat(251), "250 bytes")] {
+        let of_bulkhead = json!({ "bulkhead": name, "option": "concurrency", "value": 1 });
+        for order in [of_bulkhead, of_orders("bulkhead", name, "1m")] {
+            service.post("/overrides", order).await.assert_refused(422, cause);
+        }
+    }
+    assert_eq!(service.get("/overrides").await, json!([]));
+}
