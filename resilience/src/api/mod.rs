@@ -1,5 +1,6 @@
 //! The ways into the engine: what the attribute expands to, the builder, and the helpers for users' tests.
 
+#[doc(hidden)]
 pub mod expansion;
 pub(crate) mod policy;
 #[cfg(feature = "testing")]

@@ -17,10 +17,10 @@ use crate::mechanism::rate_limit::{Progress, Tokens};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::sync::Stripe;
 
-/// Why the body may not run.
+/// Why the body may not run. It holds no time, since copying a larger value costs a refused call a quarter more.
 pub(super) enum Blocked {
-    /// Ask again when woken, and at this time.
-    Until(Option<Time>),
+    /// Ask again when woken, and at [`Call::wake_at`].
+    Waiting,
     /// Ask again once other tasks have run.
     Yield,
     /// Settle the attempt, which releases whatever it has taken.
@@ -45,7 +45,7 @@ impl Call {
     /// Starts the clocks of the whole call.
     fn begin(&mut self) -> Result<Time, Blocked> {
         let now = clock::now();
-        self.history.began = self.plan().account.latency.get().map(|_| now);
+        self.history.began = self.plan().policy_state.latency.get().map(|_| now);
         self.end_by(now.after(self.plan().policy.deadline));
         if self.plan().undefined.is_some() { Err(self.refuse(UnknownPolicy, None)) } else { Ok(now) }
     }
@@ -99,7 +99,7 @@ impl Call {
         let Some(limit) = self.params.rate_limit() else { return Ok(()) };
         match limit.take(self.params.cost, || self.params.last_moment(), waker) {
             Tokens::Taken => Ok(()),
-            Tokens::Queued { id, max_wait, due } => Err(self.join_queue(WaitOn::Tokens(id), max_wait, due)),
+            Tokens::Queued { id, max_wait, due } => Err(self.wait(WaitOn::Tokens(id, due), clock::now() + max_wait)),
             Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
             Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
@@ -110,16 +110,26 @@ impl Call {
         let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
         match bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker) {
             Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
-            Acquired::Queued(id, max_wait) => return Err(self.join_queue(WaitOn::Slot(id), max_wait, None)),
+            Acquired::Queued(id, max_wait) => return Err(self.wait(WaitOn::Slot(id), clock::now() + max_wait)),
             Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
         }
         Ok(())
     }
 
-    fn join_queue(&mut self, on: WaitOn, max_wait: Duration, due: Option<Time>) -> Blocked {
-        let until = clock::now() + max_wait;
+    fn wait(&mut self, on: WaitOn, until: Time) -> Blocked {
         self.attempt.state = State::Waiting(Wait { on, until });
-        Blocked::Until(clock::earliest(clock::earliest(Some(until), self.params.deadline), due))
+        Blocked::Waiting
+    }
+
+    /// When an attempt that is waiting has to look again, even if nothing wakes it.
+    pub(super) fn wake_at(&self) -> Option<Time> {
+        let (until, sooner) = match self.attempt.state {
+            State::Waiting(Wait { on: WaitOn::Tokens(_, due), until }) => (until, due),
+            State::Waiting(wait) => (wait.until, None),
+            State::Delayed(timing, until) => (until, timing.times_out),
+            _ => return None,
+        };
+        [Some(until), sooner, self.params.deadline].into_iter().flatten().min()
     }
 
     fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> Blocked {
@@ -169,13 +179,13 @@ impl Call {
         let now = clock::now();
         match self.attempt.state {
             State::Planned(until) => {
-                self.attempt.state = State::Waiting(Wait { on: WaitOn::Backoff, until });
-                return Err(if now < until { Blocked::Until(Some(until)) } else { Blocked::Yield });
+                let waiting = self.wait(WaitOn::Backoff, until);
+                return Err(if now < until { waiting } else { Blocked::Yield });
             }
             State::Waiting(wait) => self.end_wait(wait, now, waker)?,
             State::Delayed(timing, until) => return self.inject(timing, until, now),
             // Polled after its end. Whatever that is meant to do, it must not run the body again.
-            _ => return Err(Blocked::Until(None)),
+            _ => return Err(Blocked::Waiting),
         }
         // Time has passed: the deadline may have too, and the circuit may have opened.
         if self.params.is_past_deadline(now) {
@@ -188,23 +198,23 @@ impl Call {
     /// `Ok` once the attempt has what it waited for.
     fn end_wait(&mut self, wait: Wait, now: Time, waker: &Waker) -> Result<(), Blocked> {
         let Self { params, attempt, .. } = self;
-        let (kind, due) = match (wait.on, params.rate_limit(), params.bulkhead()) {
-            (WaitOn::Tokens(id), Some(limit), _) => match limit.collect(id, params.cost, waker) {
+        let (kind, on) = match (wait.on, params.rate_limit(), params.bulkhead()) {
+            (WaitOn::Tokens(id, _), Some(limit), _) => match limit.collect(id, params.cost, waker) {
                 Progress::Taken => {
                     attempt.permits.notes.tokens_used = Some(params.cost);
                     return Ok(());
                 }
                 Progress::Refused => return Err(self.refuse(RateLimited, None)),
-                Progress::Waiting(due) => (RateLimited, due),
+                Progress::Waiting(due) => (RateLimited, WaitOn::Tokens(id, due)),
             },
             (WaitOn::Slot(id), _, Some(bulkhead)) => {
                 attempt.permits.slot = bulkhead.collect(id, context::lender(StateId::of(bulkhead)), waker);
                 if attempt.permits.slot.is_some() {
                     return Ok(());
                 }
-                (BulkheadFull, None)
+                (BulkheadFull, wait.on)
             }
-            _ if now < wait.until => return Err(Blocked::Until(Some(wait.until))),
+            _ if now < wait.until => return Err(Blocked::Waiting),
             _ => return Ok(()),
         };
         match params.cutoff(Some(wait.until), kind) {
@@ -212,7 +222,7 @@ impl Call {
                 let retry_after = attempt.leave_queue(params).filter(|_| cutoff.limit == RateLimited);
                 Err(self.refuse(cutoff.limit, retry_after))
             }
-            cutoff => Err(Blocked::Until(clock::earliest(cutoff.map(|cutoff| cutoff.at), due))),
+            _ => Err(self.wait(on, wait.until)),
         }
     }
 
@@ -223,7 +233,7 @@ impl Call {
             self.attempt.state = State::Delayed(timing, until);
             return Err(match self.params.cutoff(timing.times_out, TimedOut) {
                 Some(cutoff) if now >= cutoff.at => Blocked::Refused(cutoff.limit),
-                cutoff => Blocked::Until(clock::earliest(cutoff.map(|cutoff| cutoff.at), Some(until))),
+                _ => Blocked::Waiting,
             });
         }
         self.attempt.state = State::Running(timing);

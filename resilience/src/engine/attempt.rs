@@ -48,7 +48,8 @@ pub(super) struct Wait {
 #[derive(Clone, Copy)]
 pub(super) enum WaitOn {
     Backoff,
-    Tokens(WaiterId),
+    /// With the time at which they are due, if it is the next in line.
+    Tokens(WaiterId, Option<Time>),
     Slot(WaiterId),
 }
 
@@ -146,7 +147,7 @@ impl Attempt {
     pub fn leave_queue(&self, params: &Params) -> Option<Duration> {
         let State::Waiting(wait) = self.state else { return None };
         match wait.on {
-            WaitOn::Tokens(id) => return params.rate_limit()?.leave(id, params.cost),
+            WaitOn::Tokens(id, _) => return params.rate_limit()?.leave(id, params.cost),
             WaitOn::Slot(id) => params.bulkhead()?.leave(id),
             WaitOn::Backoff => {}
         }

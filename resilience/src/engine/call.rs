@@ -154,13 +154,13 @@ impl Call {
 
     #[inline]
     pub(super) fn count(&self, counter: Counter) {
-        self.plan().account.counters.add(counter);
+        self.plan().policy_state.counters.add(counter);
     }
 
     /// `event` is given the policy's name, and is made only if someone listens.
     #[inline]
     pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
-        let policy = &self.plan().account;
+        let policy = &self.plan().policy_state;
         policy.context.events.emit_with(|| event(policy.name.clone()));
     }
 }

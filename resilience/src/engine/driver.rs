@@ -35,8 +35,7 @@ impl Call {
         while let Err(blocked) = self.admit(cx.waker()) {
             match blocked {
                 Blocked::Refused(kind) => return Poll::Ready(Err(kind)),
-                Blocked::Until(Some(time)) => ready!(sleep_until(time, cx)),
-                Blocked::Until(None) => return Poll::Pending,
+                Blocked::Waiting => ready!(self.wake_at().map_or(Poll::Pending, |time| sleep_until(time, cx))),
                 Blocked::Yield => {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;

@@ -87,7 +87,7 @@ pub(super) struct KeyStates {
 
 #[derive(Clone)]
 pub(crate) struct Plan {
-    pub account: Arc<PolicyState>,
+    pub policy_state: Arc<PolicyState>,
     pub states: Bindings,
     pub policy: PolicySettings,
     pub retry: Option<RetrySettings>,
@@ -105,7 +105,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `options` have their defaults filled in.
-    pub fn new(account: Arc<PolicyState>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
+    pub fn new(policy_state: Arc<PolicyState>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
         let policy = PolicySettings::read(options);
         let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
         let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
@@ -113,13 +113,13 @@ impl Plan {
         let budget = budget.or(hedge.as_ref().map(|hedge| (hedge.budget, hedge.max)));
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
         let timed = policy.timeout.or(policy.deadline).is_some();
-        let measured = account.context.measures_latency.load(Ordering::SeqCst);
+        let measured = policy_state.context.measures_latency.load(Ordering::SeqCst);
         if measured {
-            account.latency.get_or_init(|| Box::new(Histogram::new()));
+            policy_state.latency.get_or_init(|| Box::new(Histogram::new()));
         }
         let needs_clock = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
         Self {
-            account,
+            policy_state,
             states,
             allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
             stream: StreamSettings::read(options),
@@ -160,16 +160,16 @@ impl Plan {
             RejectionKind::UnknownPolicy => self.undefined.as_ref().or(name(&self.states.rate_limit)),
             _ => None,
         };
-        state.unwrap_or(&self.account.name)
+        state.unwrap_or(&self.policy_state.name)
     }
 
     pub(super) fn random(&self) -> &Random {
-        &self.account.context.random
+        &self.policy_state.context.random
     }
 
     /// The balance of the budget, if there is one.
     pub fn balance(&self) -> Option<f64> {
-        Some(self.account.budget.balance(self.allowance?, self.account.counters.calls(), clock::now()))
+        Some(self.policy_state.budget.balance(self.allowance?, self.policy_state.counters.calls(), clock::now()))
     }
 
     /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.

@@ -80,14 +80,14 @@ impl PlanCell {
         self.plan.lock().clone()
     }
 
-    pub fn account(&self) -> Arc<PolicyState> {
-        self.plan.lock().account.clone()
+    pub fn policy_state(&self) -> Arc<PolicyState> {
+        self.plan.lock().policy_state.clone()
     }
 
     pub fn replace(&self, plan: Plan) {
         let mut current = self.plan.lock();
         if let Some(allowance) = current.allowance {
-            current.account.budget.pay_in(allowance, current.account.counters.calls());
+            current.policy_state.budget.pay_in(allowance, current.policy_state.counters.calls());
         }
         *current = plan;
         let retired = self.version.swap(next_version(), Ordering::Relaxed);

@@ -201,7 +201,7 @@ impl Call {
 
     /// Tells the budget of an attempt that did not help, and says whether it allows another.
     fn charge_budget(&self, attempt: &Attempt) -> bool {
-        let (policy, is_extra) = (&self.plan().account, attempt.number > 1);
+        let (policy, is_extra) = (&self.plan().policy_state, attempt.number > 1);
         let charge = |allowance| policy.budget.fail(allowance, is_extra, policy.counters.calls(), clock::now());
         self.plan().allowance.is_none_or(charge)
     }
@@ -329,7 +329,7 @@ impl Call {
     fn count_end(&self, outcome: Counter) {
         self.count(outcome);
         if let Some(began) = self.history.began
-            && let Some(histogram) = self.plan().account.latency.get()
+            && let Some(histogram) = self.plan().policy_state.latency.get()
         {
             histogram.add_since(began);
         }

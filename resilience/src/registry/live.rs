@@ -74,8 +74,9 @@ impl Live {
         let unknown = ResolvedPolicy::unknown(name);
         let resolved = defined.unwrap_or(&unknown);
         let existing = self.policies.revive(name);
-        let policy_state =
-            existing.as_ref().map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.account());
+        let policy_state = existing
+            .as_ref()
+            .map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.policy_state());
         let (options, undefined) = (resolved.filled(model.defaults()), resolved.undefined.as_deref());
         let states = Bindings {
             circuit: binding(&self.circuits, resolved, Group::Circuit),

@@ -222,12 +222,12 @@ fn find<'a, T>(sorted: &'a [T], name: &str, name_of: impl Fn(&T) -> &str) -> Opt
 impl PolicySnapshot {
     fn of(plans: &PlanCell) -> Self {
         let plan = plans.plan();
-        let totals = plan.account.counters.totals();
+        let totals = plan.policy_state.counters.totals();
         let [succeeded, failed, cancelled] =
             [Counter::Succeeded, Counter::Failed, Counter::Cancelled].map(|c| totals.get(c));
         let rejected = RejectionKind::ALL.into_iter().map(|kind| totals.get(Counter::Rejected(kind))).sum();
         Self {
-            name: plan.account.name.to_string(),
+            name: plan.policy_state.name.to_string(),
             circuit: plan.states.circuit.as_ref().map(|binding| binding.name.to_string()),
             bulkhead: plan.states.bulkhead.as_ref().map(|binding| binding.name.to_string()),
             rate_limit: plan.states.rate_limit.as_ref().map(|binding| binding.name.to_string()),
@@ -242,7 +242,7 @@ impl PolicySnapshot {
             hedges: totals.get(Counter::Hedge),
             fallbacks: totals.get(Counter::Fallback),
             budget: plan.balance(),
-            latency: plan.account.latency.get().map(|histogram| histogram.read()),
+            latency: plan.policy_state.latency.get().map(|histogram| histogram.read()),
             totals,
         }
     }

@@ -19,7 +19,7 @@ pub use stream::{RunStream, WithFallbackStream};
 use crate::engine::{Attempts, PlanCell, Repeat};
 use crate::registry::Registry;
 
-/// A named recipe for a call. The handle is cheap to clone, and follows every change to the policy.
+/// The options for a kind of call, under a name. The handle is cheap to clone, and follows every change to the policy.
 ///
 /// ```
 /// use resilience::{Backoff, Bulkhead, Policy, Retry};
