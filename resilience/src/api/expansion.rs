@@ -45,7 +45,7 @@ impl<T, E> IsResult for Result<T, E> {
 
 /// The [`Returns`] of a return type. Everything that depends on that type passes through it, so that any other type
 /// than a `Result` gives one error, here.
-#[inline(always)]
+#[inline]
 pub fn returns<R: IsResult>() -> R::Returns {
     R::Returns::default()
 }
@@ -54,7 +54,7 @@ pub fn returns<R: IsResult>() -> R::Returns {
 pub struct Returns<T, E>(PhantomData<fn() -> (T, E)>);
 
 impl<T, E> Default for Returns<T, E> {
-    #[inline(always)]
+    #[inline]
     fn default() -> Self {
         Self(PhantomData)
     }
@@ -62,19 +62,19 @@ impl<T, E> Default for Returns<T, E> {
 
 impl<T, E> Returns<T, E> {
     /// What an attempt came to.
-    #[inline(always)]
+    #[inline]
     pub fn outcome<R>(&self, outcome: Result<Result<T, E>, R>) -> Result<Result<T, E>, R> {
         outcome
     }
 
     /// What starts a hedged attempt.
-    #[inline(always)]
+    #[inline]
     pub fn attempts<F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>>(&self, attempts: F) -> F {
         attempts
     }
 
     /// Calls the `fallback` option.
-    #[inline(always)]
+    #[inline]
     pub fn fallback<F, Fut>(&self, error: E, fallback: F) -> Fallback<Fut, T, E>
     where
         F: FnOnce(E) -> Fut,
@@ -84,7 +84,7 @@ impl<T, E> Returns<T, E> {
     }
 
     /// What the caller gets.
-    #[inline(always)]
+    #[inline]
     pub fn result(&self, result: Result<T, E>) -> Result<T, E> {
         result
     }

@@ -52,7 +52,8 @@ impl Call {
 
     /// Takes, in order, each permit that the attempt lacks. Given a waker, it may join a queue.
     ///
-    /// Each step first tries a way that takes no lock.
+    /// Each step first tries a way that takes no lock. A nested call cannot, since it may be able to share the ticket
+    /// or borrow the slot of the attempt around it.
     #[inline(always)]
     pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let may_be_nested = context::is_in_use();
@@ -99,7 +100,9 @@ impl Call {
         let Some(limit) = self.params.rate_limit() else { return Ok(()) };
         match limit.take(self.params.cost, || self.params.last_moment(), waker) {
             Tokens::Taken => Ok(()),
-            Tokens::Queued { id, max_wait, due } => Err(self.wait(WaitOn::Tokens(id, due), clock::now() + max_wait)),
+            Tokens::Queued { id, max_wait, due } => {
+                Err(self.set_waiting(WaitOn::Tokens(id, due), clock::now() + max_wait))
+            }
             Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
             Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
@@ -110,13 +113,13 @@ impl Call {
         let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
         match bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker) {
             Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
-            Acquired::Queued(id, max_wait) => return Err(self.wait(WaitOn::Slot(id), clock::now() + max_wait)),
+            Acquired::Queued(id, max_wait) => return Err(self.set_waiting(WaitOn::Slot(id), clock::now() + max_wait)),
             Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
         }
         Ok(())
     }
 
-    fn wait(&mut self, on: WaitOn, until: Time) -> Blocked {
+    fn set_waiting(&mut self, on: WaitOn, until: Time) -> Blocked {
         self.attempt.state = State::Waiting(Wait { on, until });
         Blocked::Waiting
     }
@@ -179,10 +182,11 @@ impl Call {
         let now = clock::now();
         match self.attempt.state {
             State::Planned(until) => {
-                let waiting = self.wait(WaitOn::Backoff, until);
+                // Even a backoff of zero lets other tasks run.
+                let waiting = self.set_waiting(WaitOn::Backoff, until);
                 return Err(if now < until { waiting } else { Blocked::Yield });
             }
-            State::Waiting(wait) => self.end_wait(wait, now, waker)?,
+            State::Waiting(wait) => self.check_wait(wait, now, waker)?,
             State::Delayed(timing, until) => return self.inject(timing, until, now),
             // Polled after its end. Whatever that is meant to do, it must not run the body again.
             _ => return Err(Blocked::Waiting),
@@ -196,7 +200,7 @@ impl Call {
     }
 
     /// `Ok` once the attempt has what it waited for.
-    fn end_wait(&mut self, wait: Wait, now: Time, waker: &Waker) -> Result<(), Blocked> {
+    fn check_wait(&mut self, wait: Wait, now: Time, waker: &Waker) -> Result<(), Blocked> {
         let Self { params, attempt, .. } = self;
         let (kind, on) = match (wait.on, params.rate_limit(), params.bulkhead()) {
             (WaitOn::Tokens(id, _), Some(limit), _) => match limit.collect(id, params.cost, waker) {
@@ -214,7 +218,7 @@ impl Call {
                 }
                 (BulkheadFull, wait.on)
             }
-            _ if now < wait.until => return Err(Blocked::Waiting),
+            (WaitOn::Backoff, ..) if now < wait.until => return Err(Blocked::Waiting),
             _ => return Ok(()),
         };
         match params.cutoff(Some(wait.until), kind) {
@@ -222,7 +226,7 @@ impl Call {
                 let retry_after = attempt.leave_queue(params).filter(|_| cutoff.limit == RateLimited);
                 Err(self.refuse(cutoff.limit, retry_after))
             }
-            _ => Err(self.wait(on, wait.until)),
+            _ => Err(self.set_waiting(on, wait.until)),
         }
     }
 

@@ -104,7 +104,7 @@ impl Attempt {
         }
     }
 
-    /// Tells the circuit how it went.
+    /// Tells the circuit how it went, unless the ticket has been handed in already.
     #[inline(always)]
     pub fn hand_in_ticket(&mut self, params: &Params, health: Health) {
         let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), params.circuit()) else { return };

@@ -46,11 +46,11 @@ pub(super) struct History {
     pub last_hedge: Option<Time>,
     /// The retries or hedges so far.
     pub extra_attempts: u32,
-    /// It is no first-try success, and has been counted as another call.
-    pub is_other_call: bool,
+    /// It can no longer be a first-try success, and has been counted as such.
+    pub left_fast_path: bool,
     /// The last attempt that ran was a failure.
     pub last_failed: bool,
-    /// The server has asked for a wait.
+    /// A verdict has had a *hint*: a wait that the server asked for.
     pub hinted: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
     pub caller_is_slow: bool,
@@ -65,7 +65,7 @@ pub(super) struct Cutoff {
 
 impl PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
-    #[inline(always)]
+    #[inline]
     pub fn call(&self) -> Call {
         Call::new(Params {
             plan: self.current(),
@@ -80,13 +80,13 @@ impl PlanCell {
 }
 
 impl Call {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(params: Params) -> Self {
         Self { params, history: History::default(), attempt: Attempt::new(1, State::New) }
     }
 
     /// Uses the states of this key. It does nothing once the call has been polled.
-    #[inline(always)]
+    #[inline]
     pub fn set_key(&mut self, key: &str) {
         if matches!(self.attempt.state, State::New) {
             self.params.keyed = Some(self.params.plan.states_of(key));
@@ -137,7 +137,7 @@ impl Call {
     }
 
     /// Runs a piece of the attempt's body, which can meanwhile see the attempt, as can the calls nested in it.
-    #[inline(always)]
+    #[inline]
     pub(super) fn enter<R>(&mut self, times_out: Option<Time>, body: impl FnOnce() -> R) -> R {
         let Self { params, attempt, .. } = self;
         let frame = Frame {

@@ -68,14 +68,14 @@ impl Drop for FreesBelow {
 }
 
 /// Runs `code` with the frame on the stack, and copies the notes back, even if it panics.
-#[inline(always)]
+#[inline]
 pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> R) -> R {
     struct Entered<'a> {
         notes: &'a mut Notes,
         is_nested: bool,
     }
     impl Drop for Entered<'_> {
-        #[inline(always)]
+        #[inline]
         fn drop(&mut self) {
             if let Some(top) = TOP.get() {
                 *self.notes = top.notes;

@@ -25,7 +25,7 @@ impl Call {
     }
 
     /// `sleep_until` is ready if its time has come, and otherwise has the task woken then.
-    #[inline(always)]
+    #[inline]
     fn poll_attempt<T>(
         &mut self,
         cx: &mut Context<'_>,
@@ -51,7 +51,7 @@ impl Call {
     }
 
     /// Polls an attempt whose body is made only once it is admitted, and is dropped as soon as it has an outcome.
-    #[inline(always)]
+    #[inline]
     pub(super) fn poll_operation<Fut: Future>(
         &mut self,
         cx: &mut Context<'_>,
@@ -80,7 +80,7 @@ pub struct AttemptFuture<'a, F> {
 impl<F: Future> Future for AttemptFuture<'_, F> {
     type Output = Result<F::Output, RejectionKind>;
 
-    #[inline(always)]
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { call, body, timer } = self.get_mut();
         call.poll_attempt(cx, |time, cx| timer.poll_until(time, cx), |cx| body.as_mut().poll(cx))
@@ -98,7 +98,7 @@ pin_project! {
     }
 
     impl<Fut> PinnedDrop for Attempts<Fut> {
-        #[inline(always)]
+        #[inline]
         fn drop(this: Pin<&mut Self>) {
             let this = this.project();
             if !this.hedges.is_empty() {
@@ -110,7 +110,7 @@ pin_project! {
 
 impl<Fut> Attempts<Fut> {
     /// `body` is the first attempt's future, if that exists already.
-    #[inline(always)]
+    #[inline]
     pub fn new(call: Call, body: Option<Fut>) -> Self {
         Self { body, hedges: Hedges::default(), timer: Timer::default(), call }
     }
@@ -126,7 +126,7 @@ impl<Fut> Attempts<Fut> {
 }
 
 impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
-    #[inline(always)]
+    #[inline]
     pub fn poll(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -137,7 +137,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
         let mut this = self.project();
         if this.call.plan().hedge.is_some() {
             let (outcome, classified) = ready!(this.hedges.poll(this.call, this.body, this.timer, cx, make, classify));
-            return Poll::Ready(this.call.ended(outcome, classified, reject));
+            return Poll::Ready(this.call.make_result(outcome, classified, reject));
         }
         loop {
             let sleep_until = |time, cx: &mut Context<'_>| this.timer.poll_until(time, cx);

@@ -140,7 +140,7 @@ impl Call {
 
     /// The hedge that is due, unless it has to be skipped.
     fn start_hedge(&mut self) -> Option<Attempt> {
-        self.count_as_other_call();
+        self.leave_fast_path();
         self.history.last_hedge = Some(clock::now());
         let budget_left = self.plan().balance().is_none_or(|balance| balance >= 1.0);
         let Next::StartAfter(wait) = decide(Trigger::HedgeDue, true, || self.facts(None, budget_left)) else {

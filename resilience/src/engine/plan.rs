@@ -133,9 +133,9 @@ impl Plan {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn states_of(&self, key: &str) -> KeyStates {
-        #[inline(always)]
+        #[inline]
         fn choose<S: State>(binding: &Option<Binding<S>>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
             binding.as_ref().map_or(Choice::Unkeyed, |binding| binding.keyed.choose(key, binding.named, max_keys))
         }

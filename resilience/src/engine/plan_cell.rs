@@ -28,7 +28,7 @@ thread_local! {
 }
 
 /// Exchanges `local` with what is in the version's slot. A thread that is being torn down has no slots.
-#[inline(always)]
+#[inline]
 fn swap_cached(version: u64, local: &mut Option<Arc<LocalPlan>>) {
     let _ = CACHE.try_with(|cache| *local = cache[version as usize % CACHE_SLOTS].replace(local.take()));
 }
@@ -45,14 +45,14 @@ pub(super) struct PlanRef {
 impl Deref for PlanRef {
     type Target = Plan;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &Plan {
         &self.local.as_ref().expect("it has its plan until it is dropped").plan
     }
 }
 
 impl Drop for PlanRef {
-    #[inline(always)]
+    #[inline]
     fn drop(&mut self) {
         swap_cached(self.version, &mut self.local);
     }
@@ -95,7 +95,7 @@ impl PlanCell {
         swap_cached(retired, &mut None);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn current(&self) -> PlanRef {
         let (version, mut cached) = (self.version.load(Ordering::Relaxed), None);
         swap_cached(version, &mut cached);

@@ -67,10 +67,11 @@ impl Call {
         reject: impl FnOnce(Rejection) -> E,
     ) -> Option<Ended<T, E>> {
         let classified = self.classify(&outcome, classify);
-        if self.succeed_at_first_try(classified) || matches!(self.end_attempt(classified, false), Next::Finish(_)) {
-            return Some(self.ended(outcome, classified, reject));
+        if !self.succeed_at_first_try(classified) {
+            let others_running = false;
+            let Next::Finish(_) = self.end_attempt(classified, others_running) else { return None };
         }
-        None
+        Some(self.make_result(outcome, classified, reject))
     }
 
     /// As [`settle`](Self::settle), for a caller that cannot make another attempt.
@@ -85,7 +86,7 @@ impl Call {
         if !self.succeed_at_first_try(classified) {
             self.end_last_attempt(classified);
         }
-        self.ended(outcome, classified, reject)
+        self.make_result(outcome, classified, reject)
     }
 
     #[inline(always)]
@@ -113,7 +114,7 @@ impl Call {
     /// Ends the call if it is the usual one: a single attempt, which succeeded. It is all that such a call does here.
     #[inline(always)]
     pub(super) fn succeed_at_first_try(&mut self, Classified { verdict, .. }: Classified) -> bool {
-        if !verdict.is_success() || verdict.hint.is_some() || self.history.is_other_call || self.params.streaming {
+        if !verdict.is_success() || verdict.hint.is_some() || self.history.left_fast_path || self.params.streaming {
             return false;
         }
         self.attempt.hand_in_ticket(&self.params, Health::Success);
@@ -170,7 +171,7 @@ impl Call {
 
     /// Tells the counters, the listeners, the circuit and the rate limit how an attempt went.
     fn record(&mut self, Classified { verdict, rejection, .. }: Classified) {
-        self.count_as_other_call();
+        self.leave_fast_path();
         match rejection {
             Some(kind) if kind.is_timeout() => {
                 self.count(Counter::Timeout);
@@ -275,7 +276,7 @@ impl Call {
 
     /// What the caller gets from a call that is over.
     #[inline(always)]
-    pub(super) fn ended<T, E>(
+    pub(super) fn make_result<T, E>(
         &self,
         outcome: Outcome<T, E>,
         classified: Classified,
@@ -299,7 +300,7 @@ impl Call {
             // A reader that stops at the last item it needs must still be able to close a circuit.
             State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
             _ => {
-                self.count_as_other_call();
+                self.leave_fast_path();
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
                 // It says nothing of the dependency's health, but it may have been slow.
                 if let Some(ticket) = attempt.permits.ticket.take() {
@@ -335,9 +336,9 @@ impl Call {
         }
     }
 
-    pub(super) fn count_as_other_call(&mut self) {
+    pub(super) fn leave_fast_path(&mut self) {
         // Only the budget reads this count.
-        if !std::mem::replace(&mut self.history.is_other_call, true) && self.plan().allowance.is_some() {
+        if !std::mem::replace(&mut self.history.left_fast_path, true) && self.plan().allowance.is_some() {
             self.count(Counter::OtherCall);
         }
     }

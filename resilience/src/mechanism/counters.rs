@@ -102,7 +102,7 @@ impl Counters {
         Self { stripes: Striped::wide(), id: NEXT.fetch_add(1, Ordering::SeqCst) }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn add(&self, counter: Counter) {
         let stripe = Stripe::current();
         match self.stripes.owned(stripe).map(|counts| &counts[counter.index()]) {

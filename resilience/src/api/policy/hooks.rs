@@ -41,7 +41,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, F: FnMut() -> Fut> Operation for 
     type Error = E;
     type Future = Fut;
 
-    #[inline(always)]
+    #[inline]
     fn start(&mut self) -> Fut {
         self()
     }
@@ -117,12 +117,12 @@ pub trait Fallback<T, E> {
 }
 
 impl<T, E> Fallback<T, E> for NoFallback {
-    #[inline(always)]
+    #[inline]
     fn start(self: Pin<&mut Self>, error: E) -> Result<(), E> {
         Err(error)
     }
 
-    #[inline(always)]
+    #[inline]
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Option<Poll<Result<T, E>>> {
         None
     }

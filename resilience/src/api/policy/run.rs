@@ -46,7 +46,7 @@ pin_project! {
 }
 
 impl<F: Operation> Run<F> {
-    #[inline(always)]
+    #[inline]
     pub(super) fn new(attempts: Attempts<F::Future>, operation: F) -> Self {
         Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
     }
@@ -57,7 +57,7 @@ where
     F: Operation<Value = T, Error = E>,
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
-    #[inline(always)]
+    #[inline]
     pub fn key(self, key: impl AsRef<str>) -> Self {
         let key = key.as_ref();
         // If unwinding could drop the call here, the compiler would build it in one place and copy it to another.
@@ -109,7 +109,7 @@ where
 {
     type Output = Result<T, E>;
 
-    #[inline(always)]
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         if let Some(poll) = this.fallback.as_mut().poll(cx) {

@@ -135,7 +135,7 @@ impl CircuitBreaker {
     }
 
     /// Counts a success that came no later than `time`, if that takes no decision.
-    #[inline(always)]
+    #[inline]
     pub fn count_success(&self, ticket: Ticket, stripe: Stripe, time: Time) -> bool {
         // A ticket that is not counted is an open circuit's, and no stripe ever counts for such an epoch.
         self.fast_window.get().contains(&time) && self.successes.count(ticket.epoch(), stripe)

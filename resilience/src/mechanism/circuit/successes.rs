@@ -16,7 +16,7 @@ struct Count {
 
 pub(super) struct Successes(Striped<Count>);
 
-#[inline(always)]
+#[inline]
 fn tag(epoch: u32) -> u64 {
     u64::from(epoch.wrapping_add(1)) << 32
 }
@@ -27,7 +27,7 @@ impl Successes {
     }
 
     /// Counts a success, unless the stripe is not enrolled for its epoch.
-    #[inline(always)]
+    #[inline]
     pub fn count(&self, epoch: u32, stripe: Stripe) -> bool {
         match self.0.owned(stripe) {
             Some(Count { counted, .. }) => {
@@ -69,7 +69,7 @@ impl Successes {
     }
 }
 
-#[inline(always)]
+#[inline]
 fn next(word: u64, epoch: u32) -> Option<u64> {
     (word.wrapping_sub(tag(epoch)) < FULL).then(|| word + 1)
 }

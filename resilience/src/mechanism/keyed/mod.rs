@@ -178,7 +178,7 @@ impl<S: State> Keyed<S> {
         })
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn state<'a>(&'a self, choice: &'a Choice<S>) -> &'a S {
         match choice {
             Choice::Unkeyed => &self.unkeyed,

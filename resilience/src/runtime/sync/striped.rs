@@ -99,12 +99,12 @@ impl<T: Default> Striped<T> {
     }
 
     /// The stripe's value, if this thread is its only writer.
-    #[inline(always)]
+    #[inline]
     pub fn owned(&self, stripe: Stripe) -> Option<&T> {
         Some(&self.stripes.get()?.get(stripe.0).filter(|_| stripe.0.is_multiple_of(2))?.0)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, stripe: Stripe) -> &T {
         match self.stripes.get().and_then(|stripes| stripes.get(stripe.0)) {
             Some(padded) => &padded.0,
