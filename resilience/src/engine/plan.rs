@@ -77,6 +77,13 @@ pub(crate) struct Bindings {
     pub bulkhead: Option<Binding<ConcurrencyLimiter>>,
 }
 
+#[cfg(feature = "reqwest")]
+impl Bindings {
+    pub fn is_empty(&self) -> bool {
+        self.circuit.is_none() && self.rate_limit.is_none() && self.bulkhead.is_none()
+    }
+}
+
 /// The states of one key, where keys split them.
 #[derive(Clone)]
 pub(super) struct KeyStates {
