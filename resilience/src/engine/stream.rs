@@ -36,7 +36,9 @@ impl StreamGuard {
     /// The rest of a call, if it has been settled and is streaming.
     pub fn take(settled: &mut Call) -> Option<Self> {
         matches!(settled.attempt.state, State::Streaming(_)).then(|| {
-            let call = replace(settled, Call::new(settled.params.clone()));
+            let mut call = replace(settled, Call::new(settled.params.clone()));
+            // A fallback cannot take back what the reader has had.
+            call.params.has_fallback = false;
             let watchdog = call.params.deadline.map(Watchdog::new);
             let mut guard = Self { call: Some(call), watchdog, waiting: None, timer: Timer::default() };
             guard.leave_with_watchdog();
