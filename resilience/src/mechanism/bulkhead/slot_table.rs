@@ -48,6 +48,8 @@ struct Nested {
     lenders: BTreeMap<WaiterId, LenderId>,
     /// Always `Some`: `None` sorts first, and so starts the range of a lender.
     by_lender: BTreeSet<(LenderId, Option<WaiterId>)>,
+    /// The waiters that have been called to borrow a slot, while it is not lent out.
+    offers: BTreeMap<LenderId, WaiterId>,
 }
 
 impl Nested {
@@ -63,15 +65,20 @@ impl Nested {
         Some(lender)
     }
 
+    /// The lender's waiters, oldest first.
+    fn waiters(&self, lender: LenderId) -> impl Iterator<Item = WaiterId> {
+        self.by_lender.range((lender, None)..).take_while(move |next| next.0 == lender).filter_map(|next| next.1)
+    }
+
     /// The oldest of the lender's waiters that is in the queue.
     fn oldest(&self, lender: LenderId, queue: &Queue) -> Option<WaiterId> {
-        let waiters = self.by_lender.range((lender, None)..).take_while(|next| next.0 == lender);
-        waiters.filter_map(|next| next.1).find(|id| queue.contains(*id))
+        self.waiters(lender).find(|id| queue.contains(*id))
     }
 
     fn borrow(&mut self, lender: LenderId) -> Option<Slot> {
         (!self.loans.contains_key(&lender)).then(|| {
             self.loans.insert(lender, None);
+            self.offers.remove(&lender);
             Slot(lender.0)
         })
     }
@@ -177,8 +184,20 @@ impl SlotTable {
 
     /// Calls the next of a lender's waiters, if its slot is not lent out.
     fn offer_loan(&mut self, lender: LenderId, wakers: &mut Wakers) {
-        let Some(nested) = self.nested.as_ref().filter(|nested| !nested.loans.contains_key(&lender)) else { return };
+        let Some(nested) = self.nested.as_mut().filter(|nested| !nested.loans.contains_key(&lender)) else { return };
+        nested.offers.remove(&lender);
         if let Some(sibling) = nested.oldest(lender, &self.queue) {
+            nested.offers.insert(lender, sibling);
+            self.queue.call(sibling, clock::now(), wakers);
+        }
+    }
+
+    /// Calls all the siblings of a waiter that did not come for its loan. The queue's own roll call would stop at the
+    /// first stranger who answers, and who cannot borrow.
+    fn renew_lapsed_offers(&mut self, wakers: &mut Wakers) {
+        let Some(nested) = &mut self.nested else { return };
+        let lapsed = Vec::from_iter(nested.offers.extract_if(.., |_, id| !self.queue.contains(*id)));
+        for sibling in lapsed.into_iter().flat_map(|(lender, _)| nested.waiters(lender)) {
             self.queue.call(sibling, clock::now(), wakers);
         }
     }
@@ -217,15 +236,18 @@ impl SlotTable {
         self.serve(wakers);
     }
 
-    /// Calls a waiter for each spare slot.
+    /// Calls a waiter for each spare slot, and for each that waits to be borrowed.
     fn serve(&mut self, wakers: &mut Wakers) {
-        if self.queue.is_empty() || self.taken >= self.limit().into() {
+        if self.queue.is_empty() {
             return;
         }
-        let now = clock::now();
-        self.queue.lapse(now, wakers);
-        while let Some((id, _)) = self.queue.oldest().filter(|_| self.has_spare_slot()) {
-            self.queue.call(id, now, wakers);
+        if self.taken < self.limit().into() {
+            let now = clock::now();
+            self.queue.lapse(now, wakers);
+            while let Some((id, _)) = self.queue.oldest().filter(|_| self.has_spare_slot()) {
+                self.queue.call(id, now, wakers);
+            }
         }
+        self.renew_lapsed_offers(wakers);
     }
 }
