@@ -70,7 +70,11 @@ enum Status {
 impl Alarm {
     /// `None` outside a runtime.
     pub fn set(time: Time, waker: &Waker) -> Option<Self> {
-        let (alarms, waker, mut wakers) = (Alarms::current()?, waker.clone(), Wakers::default());
+        Some(Self::set_in(Alarms::current()?, time, waker))
+    }
+
+    fn set_in(alarms: Arc<Alarms>, time: Time, waker: &Waker) -> Self {
+        let (waker, mut wakers) = (waker.clone(), Wakers::default());
         let mut locked = alarms.lock();
         if locked.sleep.is_none() {
             // Before anything changes, since tokio panics here if the runtime has no timers.
@@ -87,16 +91,20 @@ impl Alarm {
             // Its keys are in use, so it cannot shrink. It goes with its last alarm, and the thread starts another.
             let _retired = CURRENT.try_with(RefCell::take);
         }
-        Some(Self { time, alarms, key })
+        Self { time, alarms, key }
     }
 
     /// As [`set`](Self::set), from any thread. `None` on one that is being torn down.
     pub fn set_on(runtime: &Handle, time: Time, waker: &Waker) -> Option<Self> {
-        if Handle::try_current().is_err_and(|error| error.is_thread_local_destroyed()) {
-            return None;
+        match Handle::try_current() {
+            Ok(current) if current.id() == runtime.id() => Self::set(time, waker),
+            Err(error) if error.is_thread_local_destroyed() => None,
+            // Not in this thread's heap, whose timer would then belong to a runtime that may never be driven.
+            _ => {
+                let _entered = runtime.enter();
+                Some(Self::set_in(Alarms::new(runtime, false), time, waker))
+            }
         }
-        let _entered = runtime.enter();
-        Self::set(time, waker)
     }
 
     /// `None` if it has to be set again.
