@@ -10,7 +10,7 @@ use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 
 use super::Wakers;
-use super::queue_lock::Watch;
+use super::queue_lock::{Watch, Watched};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::timer::GRACE;
 
@@ -41,7 +41,7 @@ impl DerefMut for Queue {
 
 /// Each has a `need`: its tokens, or one slot.
 pub(crate) struct Waiters {
-    asleep: BTreeMap<WaiterId, (u32, Waker)>,
+    asleep: BTreeMap<WaiterId, Sleeper>,
     /// With the time at which each call lapses.
     called: BTreeMap<WaiterId, (u32, Time)>,
     /// The needs of those that are called.
@@ -54,6 +54,12 @@ pub(crate) struct Waiters {
     /// How many the last roll call woke, if nobody has come since.
     unanswered: usize,
     pub(super) watch: Watch,
+}
+
+struct Sleeper {
+    need: u32,
+    waker: Waker,
+    _runtime: Watched,
 }
 
 impl Waiters {
@@ -101,7 +107,7 @@ impl Waiters {
     /// The oldest sleeper, and its need.
     #[inline]
     pub fn oldest(&self) -> Option<(WaiterId, u32)> {
-        self.asleep.first_key_value().map(|(id, (need, _))| (*id, *need))
+        self.asleep.first_key_value().map(|(id, sleeper)| (*id, sleeper.need))
     }
 
     pub fn join(&mut self, need: u32, waker: &Waker) -> WaiterId {
@@ -112,14 +118,13 @@ impl Waiters {
     }
 
     fn sleep(&mut self, id: WaiterId, need: u32, waker: &Waker) {
-        self.watch.use_current_runtime();
         self.weight += weight(need);
-        self.asleep.insert(id, (need, waker.clone()));
+        self.asleep.insert(id, Sleeper { need, waker: waker.clone(), _runtime: self.watch.current_runtime() });
     }
 
     /// Wakes a sleeper to take what it needs.
     pub fn call(&mut self, id: WaiterId, now: Time, wakers: &mut Wakers) {
-        if let Some((need, waker)) = self.asleep.remove(&id) {
+        if let Some(Sleeper { need, waker, .. }) = self.asleep.remove(&id) {
             self.held += u64::from(need);
             self.called.insert(id, (need, now + GRACE));
             wakers.push(waker);
@@ -135,7 +140,7 @@ impl Waiters {
         wakers: &mut Wakers,
         take: impl FnOnce(bool) -> Option<T>,
     ) -> Option<T> {
-        if let Some((_, stored)) = self.asleep.get_mut(&id) {
+        if let Some(Sleeper { waker: stored, .. }) = self.asleep.get_mut(&id) {
             if !stored.will_wake(waker) {
                 wakers.discard(std::mem::replace(stored, waker.clone()));
             }
@@ -153,7 +158,7 @@ impl Waiters {
     pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {
         if let Some((need, _)) = self.called.remove(&id) {
             (self.held, self.weight) = (self.held - u64::from(need), self.weight - weight(need));
-        } else if let Some((need, waker)) = self.asleep.remove(&id) {
+        } else if let Some(Sleeper { need, waker, .. }) = self.asleep.remove(&id) {
             self.weight -= weight(need);
             wakers.discard(waker);
         }
@@ -170,7 +175,7 @@ impl Waiters {
     /// Has the oldest sleeper come back by `due`. It is woken to set its timer, unless it is the one being `polled` or
     /// will come in time anyway. Returns `due` if it is the one being polled.
     pub fn appoint(&mut self, due: Time, polled: Option<WaiterId>, wakers: &mut Wakers) -> Option<Time> {
-        let (&oldest, (_, waker)) = self.asleep.first_key_value()?;
+        let (&oldest, Sleeper { waker, .. }) = self.asleep.first_key_value()?;
         if polled != Some(oldest) {
             if self.appointment.is_some_and(|(id, time)| id == oldest && time <= due) {
                 return None;

@@ -1,6 +1,6 @@
 //! The lock around a state that has a [`Queue`], and the alarm that calls the roll when the queue stands still.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Wake;
 
 use tokio::runtime::Handle;
@@ -19,18 +19,34 @@ pub(crate) struct QueueLock<S>(Arc<Shared<S>>);
 struct Shared<S>(Mutex<S>);
 
 pub(super) struct Watch {
-    /// That of the newest sleeper, which is the last to go. Whoever frees a permit may have no runtime.
-    runtime: Option<Handle>,
+    /// Those of the sleepers. Each gets an alarm, since any other may be idle or shut down, and whoever frees a permit
+    /// may have none.
+    runtimes: Vec<Weak<Handle>>,
     /// The alarm is left to ring rather than moved, so a busy queue sets it once in each [`GRACE`].
     set_for: Option<Time>,
-    alarm: Option<Alarm>,
+    alarms: Vec<Alarm>,
 }
 
-impl Watch {
-    pub const NONE: Self = Self { runtime: None, set_for: None, alarm: None };
+/// Keeps a sleeper's runtime, if it has one, among those of the [`Watch`].
+pub(super) type Watched = Option<Arc<Handle>>;
 
-    pub fn use_current_runtime(&mut self) {
-        self.runtime = Handle::try_current().ok().or(self.runtime.take());
+impl Watch {
+    pub const NONE: Self = Self { runtimes: Vec::new(), set_for: None, alarms: Vec::new() };
+
+    pub fn current_runtime(&mut self) -> Watched {
+        let current = Handle::try_current().ok()?;
+        if let Some(known) = self.runtimes().find(|runtime| runtime.id() == current.id()) {
+            return Some(known);
+        }
+        let current = Arc::new(current);
+        self.runtimes.retain(|runtime| runtime.strong_count() > 0);
+        self.runtimes.push(Arc::downgrade(&current));
+        self.set_for = None;
+        Some(current)
+    }
+
+    fn runtimes(&self) -> impl Iterator<Item = Arc<Handle>> {
+        self.runtimes.iter().filter_map(Weak::upgrade)
     }
 
     /// An alarm that is long past is on a runtime that nobody drives.
@@ -53,13 +69,8 @@ impl<S: HasQueue> QueueLock<S> {
     /// Sees to it that the alarm is set in time, once `wakers` is dropped.
     #[inline]
     pub fn keep_watch(&self, queue: &mut Queue, wakers: &mut Wakers) {
-        if queue.watch.runtime.is_none() {
-            return;
-        }
-        match queue.overdue_at() {
-            Some(overdue) if !queue.watch.rings_by(overdue) => wakers.push(self.0.clone().into()),
-            None if queue.is_empty() => queue.watch.runtime = None,
-            _ => {}
+        if !queue.watch.runtimes.is_empty() && queue.overdue_at().is_some_and(|time| !queue.watch.rings_by(time)) {
+            wakers.push(self.0.clone().into());
         }
     }
 }
@@ -77,14 +88,14 @@ impl<S: HasQueue> Wake for Shared<S> {
         if std::mem::replace(&mut queue.watch.set_for, next) == next {
             return;
         }
-        let (runtime, _rung) = (queue.watch.runtime.clone(), queue.watch.alarm.take());
+        let (runtimes, _rung) = (Vec::from_iter(queue.watch.runtimes()), std::mem::take(&mut queue.watch.alarms));
         drop(state);
 
-        let mut alarm =
-            next.zip(runtime).and_then(|(time, runtime)| Alarm::set_on(&runtime, time, &self.clone().into()));
+        let waker = self.clone().into();
+        let mut alarms = Vec::from_iter(runtimes.iter().filter_map(|runtime| Alarm::set_on(runtime, next?, &waker)));
         let mut state = self.0.lock();
         if state.queue().watch.set_for == next {
-            std::mem::swap(&mut state.queue().watch.alarm, &mut alarm);
+            state.queue().watch.alarms.append(&mut alarms);
         }
     }
 }
