@@ -22,8 +22,8 @@ use crate::runtime::sync::Wakers;
 
 /// The room that a heap starts with, and goes back to when it falls idle.
 const RESERVE: usize = 256;
-/// A heap with more room than this, and nearly all of it unused, is what a burst has left.
-const OVERGROWN: usize = 16 * RESERVE;
+/// The most alarms in one heap. A heap cannot shrink while its keys are in use, so this bounds what a long call keeps.
+const FULL: usize = 16 * RESERVE;
 
 thread_local! {
     static CURRENT: RefCell<Option<Arc<Alarms>>> = const { RefCell::new(None) };
@@ -85,10 +85,10 @@ impl Alarm {
         if locked.wound_to.is_none_or(|wound_to| time < wound_to) {
             alarms.ring(&mut locked, &mut wakers);
         }
-        let is_overgrown = locked.is_overgrown();
+        let is_full = locked.entries.len() >= FULL;
         drop(locked);
-        if is_overgrown {
-            // Its keys are in use, so it cannot shrink. It goes with its last alarm, and the thread starts another.
+        if is_full {
+            // It goes with its last alarm, and the thread starts another.
             let _retired = CURRENT.try_with(RefCell::take);
         }
         Self { time, alarms, key }
@@ -134,10 +134,6 @@ impl Drop for Alarm {
             }
         } else if locked.by_time.len() >= 2 * locked.entries.len() + RESERVE / 2 {
             locked.sweep();
-        }
-        if locked.entries.len().is_power_of_two() && locked.is_overgrown() {
-            locked.entries.shrink_to_fit();
-            locked.by_time.shrink_to_fit();
         }
     }
 }
@@ -255,10 +251,6 @@ impl Locked {
         by_time.sort_unstable();
         by_time.dedup();
         self.by_time = by_time.into();
-    }
-
-    fn is_overgrown(&self) -> bool {
-        self.entries.capacity() > OVERGROWN.max(16 * self.entries.len())
     }
 
     fn stop(&mut self) {
