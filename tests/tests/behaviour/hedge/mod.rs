@@ -1,5 +1,8 @@
 //! Attempts that overlap.
 
+mod refusals;
+mod stops;
+
 use std::future::ready;
 use std::time::Duration;
 
