@@ -177,3 +177,17 @@ async fn a_held_body_that_idles_because_the_caller_does_is_not_counted() {
     assert_eq!(rejected(request.send().await.unwrap().text().await), RejectionKind::TimedOut);
     assert!(!setup.is_open());
 }
+
+#[tokio::test]
+async fn a_held_body_that_nobody_reads_frees_its_slot_at_the_deadline_and_is_not_counted() {
+    let (server, setup) =
+        (Server::new(async |_| stalled_body()).await, Setup::new(&[ONE_SLOT, TOUCHY, "deadline = '1h'"]));
+    let mut response = client(setup.middleware().hold_body()).get(&server.url).send().await.unwrap();
+    assert_eq!((response.chunk().await.unwrap().unwrap(), setup.in_flight()), ("first".into(), 1));
+    tokio::time::pause();
+    tokio::time::sleep(tests::HOUR + tests::secs(1)).await;
+    assert_eq!((setup.in_flight(), setup.counts().rejected), (0, 1));
+    assert_eq!(rejected(response.chunk().await), RejectionKind::DeadlineExceeded);
+    assert_eq!(response.chunk().await.unwrap(), None);
+    assert_eq!((setup.counts().calls, setup.is_open()), (1, false));
+}

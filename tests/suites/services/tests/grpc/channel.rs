@@ -161,6 +161,21 @@ async fn a_response_that_stalls_after_its_head_is_cut_by_each_kind_of_limit() {
 }
 
 #[tokio::test]
+async fn a_response_that_nobody_reads_frees_its_slot_at_the_deadline_and_is_not_counted() {
+    let subject = guarded(|policy| policy.deadline(secs(600)).bulkhead(Bulkhead::new()));
+    let mut open = streaming(subject.protect(serve(|| ready(then_silence())).0), &[]).await.unwrap();
+    assert_eq!((open.message().await.unwrap().unwrap(), subject.load()), ("first".into(), (1, 0)));
+    tokio::time::pause();
+    tokio::time::sleep(secs(601)).await;
+    assert_eq!((subject.load(), subject.counts().rejected), ((0, 0), 1));
+    let status = open.message().await.unwrap_err();
+    assert_eq!((status.code(), kind(&status)), (Code::DeadlineExceeded, Some(RejectionKind::DeadlineExceeded)));
+    // tonic repeats a body's error once before the end.
+    assert!(matches!(open.collect::<Vec<_>>().await[..], [] | [Err(_)]));
+    assert_eq!((subject.counts().calls, subject.window()), (1, (0, 0)));
+}
+
+#[tokio::test]
 async fn a_timeout_while_the_callers_own_stream_stalls_is_not_the_servers_fault() {
     let subject = guarded(|policy| policy.timeout(ms(500)));
     let mut client = Grpc::new(subject.protect(serve(pending).0));

@@ -1,5 +1,8 @@
 //! Streams, which only the builder protects.
 
+mod fallback;
+mod stalls;
+
 use std::pin::pin;
 
 use futures_util::stream::{self, FusedStream};
