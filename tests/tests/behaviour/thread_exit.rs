@@ -111,3 +111,25 @@ fn a_destructor_can_drop_a_call_in_flight_and_its_runtime() {
     });
     assert_eq!(results, vec![(RejectionKind::BulkheadFull, Ok(()), 1); 2]);
 }
+
+#[test]
+fn nested_calls_in_a_destructor_each_borrow_the_slot_and_the_circuit() {
+    fn nest_twice(policy: &Policy) -> Outcome {
+        let leaf = || policy.run_once(ready(Outcome::Ok(())));
+        let body = async {
+            leaf().await?;
+            policy.run_once(leaf()).await?;
+            leaf().await
+        };
+        policy.run_once(body).now_or_never().unwrap()
+    }
+    let results = at_thread_exit(|| {
+        let (registry, policy) = registry_and_policy();
+        assert_eq!(nest_twice(&policy), Ok(()));
+        move || {
+            let (outcomes, snapshot) = ([nest_twice(&policy), nest_twice(&policy)], registry.snapshot());
+            (outcomes, snapshot.circuits[0].calls, snapshot.bulkheads[0].in_flight, resilience::attempt())
+        }
+    });
+    assert_eq!(results, vec![([Ok(()), Ok(())], 3, 0, None); 2]);
+}
