@@ -4,3 +4,4 @@ mod allocation;
 mod files;
 mod keys;
 mod size;
+mod timer;
