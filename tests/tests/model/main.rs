@@ -2,6 +2,7 @@
 
 mod lockstep;
 mod plain;
+mod real;
 mod sequence;
 mod storm;
 mod threaded_storm;

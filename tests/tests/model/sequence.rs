@@ -1,27 +1,26 @@
 //! One whole call at a time goes to both the engine and the plain model, which must then tell the same story.
 //!
-//! Every length is even and every caller's patience odd, so that no cancellation ties with anything else.
+//! Every length is even and every caller's patience odd, so that no cancellation ties with anything else. A case
+//! with any other tie whose order the manual leaves open is left out.
 
-use std::cell::{Cell, RefCell};
-use std::future::ready;
+use std::cell::Cell;
 
 use fastrand::Rng;
-use resilience::{Backoff, Bulkhead, Counts, Policy, Registry, Retry, Verdict};
-use tests::{CONFLICT, FATAL, Fault, Outcome, PERMANENT, TRANSIENT, hinted, ms};
-use tokio::time::{Instant, sleep, timeout};
+use resilience::{Backoff, Bulkhead, Counts, Hedge, Policy, Registry, Retry, StopReason, Streaming};
+use tests::ms;
+use tokio::time::sleep;
 
-use crate::plain::circuit;
-use crate::plain::retries::{Answer, Key, Model, Options, Story};
+use crate::plain::retries::{Answer, Case, Model, Options};
+use crate::plain::streams::Step;
+use crate::plain::{circuit, hedges};
+use crate::real::{FAULTS, Real};
 use crate::{for_seeds, pick};
 
 const NAME: &str = "model";
 const MOST_RETRIES: u32 = 5;
-const FAULTS: [Answer; 8] = {
-    use Answer::*;
-    [Transient, Transient, Hinted(14), Hinted(60), NotSent, Conflict, Fatal, Permanent]
-};
 
-fn random_options(rng: &mut Rng, circuit: circuit::Options) -> Options {
+fn random_options(rng: &mut Rng, circuit: circuit::Options, hedges: bool) -> Options {
+    let (after, max) = (pick(rng, [2, 6, 16]), rng.usize(1..=MOST_RETRIES as usize));
     Options {
         circuit,
         counts: pick(rng, [Counts::Attempts, Counts::Calls]),
@@ -33,76 +32,42 @@ fn random_options(rng: &mut Rng, circuit: circuit::Options) -> Options {
         budget: pick(rng, [1, 2, 5]),
         timeout: pick(rng, [10, 40]),
         deadline: pick(rng, [40, 100, 10_000]),
+        hedge: hedges.then_some(hedges::Options { after, max, slots: pick(rng, [1, 2, 3, 9]) }),
+        first_item: pick(rng, [8, 30, 10_000]),
+        idle: pick(rng, [8, 30, 10_000]),
     }
 }
 
 fn build(options: Options, registry: &Registry) -> Policy {
     let retry = Retry::new().max(options.max).backoff(options.backoff).jitter(0.0).idempotent(options.idempotent);
-    Policy::builder(NAME)
+    let (builder, budget) = (Policy::builder(NAME), options.budget as f64 / 10.0);
+    let builder = match options.hedge {
+        Some(hedge) => builder.hedge(Hedge::new().after(ms(hedge.after)).max(hedge.max as u32).budget(budget)),
+        None => builder.retry(retry.delay(ms(options.delay)).max_delay(ms(options.max_delay)).budget(budget)),
+    };
+    builder
         .circuit(options.circuit.real(NAME).counts(options.counts))
-        .retry(retry.delay(ms(options.delay)).max_delay(ms(options.max_delay)).budget(options.budget as f64 / 10.0))
-        .bulkhead(Bulkhead::named(NAME).concurrency(1).queue(0))
+        .bulkhead(Bulkhead::named(NAME).concurrency(options.hedge.map_or(1, |hedge| hedge.slots as u32)).queue(0))
+        .stream(Streaming::new().first_item(ms(options.first_item)).idle(ms(options.idle)))
         .timeout(ms(options.timeout))
         .deadline(ms(options.deadline))
         .build_in(registry)
         .unwrap()
 }
 
-fn outcome_of(answer: Answer) -> Outcome {
-    Err(match answer {
-        Answer::Success => return Ok(()),
-        Answer::Transient => TRANSIENT,
-        Answer::Hinted(hint) => hinted(ms(hint)),
-        Answer::NotSent => Fault::Judged(Verdict::transient().not_sent()),
-        Answer::Conflict => CONFLICT,
-        Answer::Fatal => FATAL,
-        Answer::Permanent => PERMANENT,
-        Answer::Rejected(_) => unreachable!("no body answers so"),
-    })
-}
-
-fn answer_of(outcome: Outcome) -> Answer {
-    match outcome {
-        Err(Fault::Rejected(rejection)) => Answer::Rejected(rejection.kind()),
-        _ => FAULTS.into_iter().find(|fault| outcome_of(*fault) == outcome).unwrap_or(Answer::Success),
-    }
-}
-
-struct Real {
-    policy: Policy,
-    /// On the same circuit and on the same bulkhead, which has one slot. The model knows nothing of it, since a call
-    /// through it must change nothing.
-    nested: Policy,
-    began: Instant,
-}
-
-impl Real {
-    fn now(&self) -> u64 {
-        self.began.elapsed().as_millis() as u64
-    }
-
-    async fn call(&self, key: Key, script: &[(u64, Answer)], patience: u64, nests: bool) -> Story {
-        let (attempts, fell_back) = (RefCell::new(Vec::new()), Cell::new(false));
-        let work = || async {
-            let (length, answer) = script[resilience::attempt().unwrap() as usize - 1];
-            let work = async {
-                attempts.borrow_mut().push((self.now(), resilience::remaining().unwrap().as_millis() as u64));
-                sleep(ms(length)).await;
-                outcome_of(answer)
-            };
-            if nests {
-                key.into_iter().fold(self.nested.run_once(work), |call, key| call.key(key)).await
-            } else {
-                work.await
-            }
-        };
-        let call = key.into_iter().fold(self.policy.run(work), |call, key| call.key(key)).fallback(|error| {
-            assert!(!fell_back.replace(true));
-            ready(Err(error))
+fn random_case(rng: &mut Rng, health: f64) -> Case {
+    let answer = |rng: &mut Rng, health| if rng.f64() < health { Answer::Success } else { pick(rng, FAULTS) };
+    let script = Vec::from_iter((0..=MOST_RETRIES).map(|_| (pick(rng, [0, 0, 2, 4, 10, 22, 50]), answer(rng, health))));
+    let stream = (rng.u32(0..3) == 0).then(|| {
+        let steps = (0..rng.u32(1..5)).rev().map(|left| {
+            let (pause, length) = (pick(rng, [0, 0, 6, 24, 130]), pick(rng, [0, 2, 8, 14, 60]));
+            let answer = (left > 0).then(|| answer(rng, 0.8));
+            Step { pause, asks_first: length > 0 && rng.bool(), length, answer }
         });
-        let answer = timeout(ms(patience), call).await.ok().map(answer_of);
-        Story { attempts: attempts.take(), answer, fell_back: fell_back.get(), ended: self.now() }
-    }
+        steps.collect()
+    });
+    let key = pick(rng, [None, None, Some("a"), Some("b")]);
+    Case { key, script, stream, patience: pick(rng, [3, 25, 121, 99_999, 99_999, 99_999, 99_999]) }
 }
 
 fn compare(model: &Model, registry: &Registry, step: usize) {
@@ -121,18 +86,31 @@ fn compare(model: &Model, registry: &Registry, step: usize) {
     }
 }
 
+/// The calls, attempts and fallbacks that a policy has counted.
+fn tally(registry: &Registry) -> [u64; 3] {
+    registry.snapshot().policy(NAME).map(|counts| [counts.calls, counts.attempts, counts.fallbacks]).unwrap()
+}
+
 #[test]
-fn whole_calls_go_as_in_the_plain_model() {
+fn retried_calls_and_streams_go_as_in_the_plain_model() {
+    run_sequences(false);
+}
+
+#[test]
+fn hedged_calls_and_streams_go_as_in_the_plain_model() {
+    run_sequences(true);
+}
+
+fn run_sequences(hedges: bool) {
     let spent_budgets = Cell::new(0);
     for_seeds(100, async |mut rng| {
         // Only a circuit that stays closed lets a budget run out.
         let lenient = rng.u32(0..3) == 0;
         let tune = |circuit: circuit::Options| if lenient { circuit.lenient() } else { circuit };
         let (registry, circuit) = (Registry::new(), tune(circuit::Options::random(&mut rng)));
-        let (mut model, health) = (Model::new(random_options(&mut rng, circuit)), pick(&mut rng, [0.0, 0.4, 0.8]));
-        let nested = Policy::builder("nested").circuit(NAME).bulkhead(NAME);
-        let (policy, nested) = (build(model.options, &registry), nested.build_in(&registry).unwrap());
-        let real = Real { policy, nested, began: Instant::now() };
+        let (mut model, health) =
+            (Model::new(random_options(&mut rng, circuit, hedges)), pick(&mut rng, [0.0, 0.4, 0.8]));
+        let (real, mut told, mut ties) = (Real::new(build(model.options, &registry), &registry), [0; 3], 0);
         for step in 0..600 {
             match rng.u32(0..400) {
                 0..80 => {
@@ -142,7 +120,7 @@ fn whole_calls_go_as_in_the_plain_model() {
                 }
                 80..88 => {
                     let circuit = tune(model.options.circuit.changed(&mut rng));
-                    model.configure(random_options(&mut rng, circuit));
+                    model.configure(random_options(&mut rng, circuit, hedges));
                     build(model.options, &registry);
                 }
                 88 => {
@@ -150,24 +128,23 @@ fn whole_calls_go_as_in_the_plain_model() {
                     model.circuits.values_mut().for_each(|circuit| circuit.close(model.now));
                 }
                 _ => {
-                    let script = Vec::from_iter((0..=MOST_RETRIES).map(|_| {
-                        let answer = if rng.f64() < health { Answer::Success } else { pick(&mut rng, FAULTS) };
-                        (pick(&mut rng, [0, 0, 2, 4, 10, 50]), answer)
-                    }));
-                    let key = pick(&mut rng, [None, None, Some("a"), Some("b")]);
-                    let patience = pick(&mut rng, [3, 25, 99_999, 99_999, 99_999, 99_999]);
-                    let story = real.call(key, &script, patience, rng.bool()).await;
-                    assert_eq!(
-                        story,
-                        model.call(key, &script, patience),
-                        "step {step}: {script:?} {:?}",
-                        model.options
-                    );
+                    let (case, mut after) = (random_case(&mut rng, health), model.clone());
+                    let expected = after.call(&case);
+                    if after.met_a_tie {
+                        ties += 1;
+                        continue;
+                    }
+                    let story = real.call(&case, rng.bool()).await;
+                    assert_eq!(story, expected, "step {step}: {case:?} {:?}", model.options);
+                    told = [told[0] + 1, told[1] + story.attempts.len() as u64, told[2] + u64::from(story.fell_back)];
+                    model = after;
                 }
             }
             compare(&model, &registry, step);
         }
-        let stopped = registry.snapshot().policy(NAME).unwrap().retries_stopped_by(resilience::StopReason::Budget);
+        assert_eq!(tally(&registry), told);
+        assert!(ties < told[0], "{ties} cases were left out");
+        let stopped = registry.snapshot().policy(NAME).unwrap().retries_stopped_by(StopReason::Budget);
         spent_budgets.update(|count| count + u32::from(stopped > 0));
     });
     assert!(spent_budgets.get() > 0 || std::env::var("MODEL_SEED").is_ok(), "no seed spent its budget");

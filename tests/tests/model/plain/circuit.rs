@@ -59,6 +59,7 @@ impl Options {
     }
 }
 
+#[derive(Clone)]
 pub struct Circuit {
     pub options: Options,
     pub state: CircuitState,

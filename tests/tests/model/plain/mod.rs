@@ -1,5 +1,7 @@
 //! The rules as plainly as they can be written. Times are in milliseconds.
 
 pub mod circuit;
+pub mod hedges;
 pub mod queues;
 pub mod retries;
+pub mod streams;

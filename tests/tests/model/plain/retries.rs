@@ -6,6 +6,8 @@ use resilience::RejectionKind::{self, CircuitOpen, DeadlineExceeded, TimedOut};
 use resilience::{Backoff, CircuitState, Counts};
 
 use super::circuit::{self, Circuit};
+use super::hedges;
+use super::streams::Step;
 
 /// One retry. The balance is in tenths.
 const ONE: i64 = 10;
@@ -24,6 +26,10 @@ pub struct Options {
     pub budget: i64,
     pub timeout: u64,
     pub deadline: u64,
+    /// Takes the place of the retries.
+    pub hedge: Option<hedges::Options>,
+    pub first_item: u64,
+    pub idle: u64,
 }
 
 /// How an attempt ends.
@@ -36,7 +42,19 @@ pub enum Answer {
     Conflict,
     Fatal,
     Permanent,
+    /// By a nested policy.
+    Refused,
     Rejected(RejectionKind),
+}
+
+#[derive(Debug)]
+pub struct Case {
+    pub key: Key,
+    /// How long each attempt would take, and how it would end. For a stream, a success is its first item.
+    pub script: Vec<(u64, Answer)>,
+    pub stream: Option<Vec<Step>>,
+    /// The caller gives up after this long.
+    pub patience: u64,
 }
 
 /// All that can be seen of a call.
@@ -44,6 +62,10 @@ pub enum Answer {
 pub struct Story {
     /// When each attempt started, and the time that it had.
     pub attempts: Vec<(u64, u64)>,
+    /// When a stream's reader got each item.
+    pub items: Vec<u64>,
+    /// Whether the stream had its slot each time that the reader came back.
+    pub held: Vec<bool>,
     /// `None` if it was cancelled.
     pub answer: Option<Answer>,
     pub fell_back: bool,
@@ -52,29 +74,37 @@ pub struct Story {
 
 pub type Key = Option<&'static str>;
 
+#[derive(Clone)]
 pub struct Model {
     pub options: Options,
     pub circuits: BTreeMap<Key, Circuit>,
     pub now: u64,
+    /// Two things happened in one instant, and the manual does not say in which order.
+    pub met_a_tie: bool,
+    /// Those of the latest call.
+    pub(super) deadline: u64,
+    pub(super) gives_up: u64,
     balance: i64,
     last_failure: u64,
 }
 
 impl Answer {
-    fn is_retried(self) -> bool {
+    pub(super) const PAST_DEADLINE: Self = Self::Rejected(DeadlineExceeded);
+
+    pub(super) fn is_retried(self) -> bool {
         matches!(self, Self::Transient | Self::Hinted(_) | Self::NotSent | Self::Conflict | Self::Rejected(TimedOut))
     }
 
     /// Whether it is a failure, if the circuit counts it.
-    fn failed(self) -> Option<bool> {
-        (!matches!(self, Self::Permanent | Self::Conflict)).then_some(self != Self::Success)
+    pub(super) fn failed(self) -> Option<bool> {
+        (!matches!(self, Self::Permanent | Self::Conflict | Self::Refused)).then_some(self != Self::Success)
     }
 }
 
 impl Model {
     pub fn new(options: Options) -> Self {
         let circuits = BTreeMap::from([(None, Circuit::new(options.circuit, 0))]);
-        Self { options, circuits, now: 0, balance: FULL, last_failure: 0 }
+        Self { options, circuits, now: 0, met_a_tie: false, deadline: 0, gives_up: 0, balance: FULL, last_failure: 0 }
     }
 
     pub fn configure(&mut self, options: Options) {
@@ -86,65 +116,92 @@ impl Model {
         if self.now - self.last_failure >= 60_000 { FULL } else { self.balance }
     }
 
-    /// A call whose attempts would take this long and end so, and whose caller gives up after `patience`.
-    pub fn call(&mut self, key: Key, script: &[(u64, Answer)], patience: u64) -> Story {
-        let mut circuit = self.circuits.remove(&key).unwrap_or_else(|| Circuit::new(self.options.circuit, self.now));
-        let (mut attempts, gives_up) = (Vec::new(), self.now + patience);
-        self.balance = (self.balance() + self.options.budget).min(FULL);
-        let answer = match circuit.admit(0, self.now) {
-            true => self.attempt(&mut circuit, script, gives_up, &mut attempts),
-            false => Some(Answer::Rejected(CircuitOpen)),
-        };
-        self.now = self.now.min(gives_up);
-        let counts = self.options.counts == Counts::Calls && !attempts.is_empty();
-        circuit.leave(0, answer.and_then(Answer::failed).filter(|_| counts), self.now);
-        self.circuits.insert(key, circuit);
-        let fell_back = answer.is_some_and(|answer| !matches!(answer, Answer::Success | Answer::Permanent));
-        Story { attempts, answer, fell_back, ended: self.now }
+    pub(super) fn has_budget(&self) -> bool {
+        self.balance() >= ONE
     }
 
-    fn attempt(
-        &mut self,
-        circuit: &mut Circuit,
-        script: &[(u64, Answer)],
-        gives_up: u64,
-        attempts: &mut Vec<(u64, u64)>,
-    ) -> Option<Answer> {
-        let (options, deadline) = (self.options, self.now + self.options.deadline);
-        for (retries, &(length, answer)) in (0..).zip(script) {
-            let allowed = options.timeout.min(deadline - self.now);
-            attempts.push((self.now, allowed));
-            self.now += length.min(allowed);
-            if self.now > gives_up {
+    /// Notes an attempt that failed or lost.
+    pub(super) fn charge(&mut self, is_extra: bool) {
+        (self.balance, self.last_failure) = (self.balance() - if is_extra { ONE } else { 0 }, self.now);
+    }
+
+    pub fn call(&mut self, case: &Case) -> Story {
+        let new = || Circuit::new(self.options.circuit, self.now);
+        let (mut circuit, mut story) = (self.circuits.remove(&case.key).unwrap_or_else(new), Story::default());
+        (self.deadline, self.gives_up) = (self.now + self.options.deadline, self.now + case.patience);
+        self.balance = (self.balance() + self.options.budget).min(FULL);
+        let first = match (circuit.admit(0, self.now), self.options.hedge) {
+            (true, None) => self.retry(&mut circuit, case, &mut story),
+            (true, Some(hedge)) => self.race(hedge, &mut circuit, case, &mut story),
+            (false, _) => Some(Answer::Rejected(CircuitOpen)),
+        };
+        self.now = self.now.min(self.gives_up);
+        let succeeded = first == Some(Answer::Success);
+        let (answer, failed) = match &case.stream {
+            Some(steps) if succeeded => self.read(steps, &mut story),
+            _ => (first, first.and_then(Answer::failed)),
+        };
+        let counts = succeeded || self.options.counts == Counts::Calls;
+        self.count(&mut circuit, failed.filter(|_| counts));
+        self.circuits.insert(case.key, circuit);
+        let fell_back = first.is_some_and(|answer| !matches!(answer, Answer::Success | Answer::Permanent));
+        Story { answer, fell_back, ended: self.now, ..story }
+    }
+
+    /// When the next attempt will end if nothing drops it, and how.
+    pub(super) fn start_attempt(&self, case: &Case, story: &mut Story) -> (u64, Answer) {
+        let (length, answer) = case.script[story.attempts.len()];
+        let first_item = if case.stream.is_some() { self.options.first_item } else { u64::MAX };
+        let allowed = self.options.timeout.min(first_item).min(self.deadline - self.now);
+        story.attempts.push((self.now, allowed));
+        let ends = self.now + length.min(allowed);
+        let cut = if ends == self.deadline { Answer::PAST_DEADLINE } else { Answer::Rejected(TimedOut) };
+        (ends, if length > allowed { cut } else { answer })
+    }
+
+    /// A success is left for the end of the call, since a stream may yet fail.
+    pub(super) fn end_attempt(&mut self, circuit: &mut Circuit, answer: Answer, is_extra: bool) {
+        if self.options.counts == Counts::Attempts && answer != Answer::Success {
+            self.count(circuit, answer.failed());
+        }
+        if !matches!(answer, Answer::Success | Answer::Permanent | Answer::Refused) {
+            self.charge(is_extra);
+        }
+    }
+
+    /// An open circuit has either refused the attempt, or changed its state since it admitted it.
+    fn count(&self, circuit: &mut Circuit, failed: Option<bool>) {
+        circuit.leave(0, failed.filter(|_| circuit.state != CircuitState::Open), self.now);
+    }
+
+    fn retry(&mut self, circuit: &mut Circuit, case: &Case, story: &mut Story) -> Option<Answer> {
+        let options = self.options;
+        for retries in 0.. {
+            let answer;
+            (self.now, answer) = self.start_attempt(case, story);
+            if self.now > self.gives_up {
                 return None;
             }
-            let cut = Answer::Rejected(if self.now == deadline { DeadlineExceeded } else { TimedOut });
-            let answer = if length > allowed { cut } else { answer };
-            if options.counts == Counts::Attempts {
-                circuit.leave(0, answer.failed(), self.now);
-            }
-            if !matches!(answer, Answer::Success | Answer::Permanent) {
-                (self.balance, self.last_failure) = (self.balance() - if retries > 0 { ONE } else { 0 }, self.now);
-            }
+            self.end_attempt(circuit, answer, retries > 0);
 
             let wait = self.backoff(retries).max(if let Answer::Hinted(hint) = answer { hint } else { 0 });
             let goes_on = answer.is_retried()
                 && retries < options.max
                 && (options.idempotent || answer == Answer::NotSent)
                 && circuit.state != CircuitState::Open
-                && self.balance >= ONE
+                && self.has_budget()
                 && wait <= options.max_delay
-                && self.now + wait < deadline;
+                && self.now + wait < self.deadline;
             if !goes_on {
                 return Some(answer);
             }
             self.now += wait;
-            if self.now > gives_up {
+            if self.now > self.gives_up {
                 return None;
             }
             assert!(options.counts == Counts::Calls || circuit.admit(0, self.now));
         }
-        unreachable!("the script is longer than `max`")
+        unreachable!("`max` ends it")
     }
 
     fn backoff(&self, retries: u32) -> u64 {
