@@ -48,7 +48,8 @@ impl Jam {
     }
 
     fn neglect_on(&self, runtime: &Runtime) -> Call {
-        runtime.block_on(async { neglect(self.subject.call(Ok(()))) })
+        let _entered = runtime.enter();
+        neglect(self.subject.call(Ok(())))
     }
 
     /// A task that has taken its place in the queue.
