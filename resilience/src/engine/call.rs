@@ -126,7 +126,7 @@ impl Call {
     }
 
     /// While it is set, a timeout is neither counted nor retried.
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "axum", feature = "reqwest", feature = "tonic"))]
     pub(crate) fn set_caller_is_slow(&mut self, is_slow: bool) {
         self.history.caller_is_slow = is_slow;
     }
