@@ -1,7 +1,7 @@
 //! The function's new body. With `retry` it is, in outline:
 //!
 //! ```text
-//! let mut call = SITE.call();
+//! let mut call = SITE.call(..);
 //! let ended = loop {
 //!     // Take spares of the owned arguments.
 //!     let outcome = call.attempt(pin!(async { body })).await;

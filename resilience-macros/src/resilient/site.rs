@@ -51,7 +51,7 @@ pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
             (::core::file!(), ::core::line!()),
         );
         #path::submit!(&__SITE);
-        __SITE.call()
+        __SITE.call(#path::type_name_of_val(&|| ()))
     })
 }
 

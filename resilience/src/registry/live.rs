@@ -9,6 +9,7 @@ use super::model::{Model, Touched};
 use super::name_table::NameTable;
 use super::resolved_policy::ResolvedPolicy;
 use super::sharing::is_shared;
+use super::site::FunctionId;
 use crate::engine::{Binding, Bindings, Plan, PlanCell, PolicyState};
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::circuit::CircuitBreaker;
@@ -23,8 +24,8 @@ pub(super) struct Live {
     context: Arc<RegistryContext>,
     /// Those that something defines or that a function refers to.
     pub policies: NameTable<PlanCell>,
-    /// By site. Each has plans of its own, since it may be unable to do all that its policy says.
-    pub functions: HashMap<usize, Arc<PlanCell>>,
+    /// Each has plans of its own, since it may be unable to do all that its policy says.
+    pub functions: HashMap<FunctionId, Arc<PlanCell>>,
     pub circuits: NameTable<Keyed<CircuitBreaker>>,
     pub bulkheads: NameTable<Keyed<ConcurrencyLimiter>>,
     pub rate_limits: NameTable<Keyed<RateLimiter>>,
@@ -88,7 +89,7 @@ impl Live {
             let (states, undefined) =
                 if function.can_reject() { (states.clone(), undefined) } else { Default::default() };
             let plan = Plan::new(policy_state.clone(), &function.restrict(&options), states, undefined);
-            match self.functions.entry(function.site.id()) {
+            match self.functions.entry(function.id()) {
                 Entry::Occupied(plans) => plans.get().replace(plan),
                 Entry::Vacant(vacant) => drop(vacant.insert(Arc::new(PlanCell::new(plan)))),
             }

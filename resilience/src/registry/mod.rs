@@ -4,6 +4,7 @@
 //! new problem is it committed to the `Live` objects, which calls use. So a change is all or nothing, and since calls
 //! hold their objects themselves, they never take the registry's lock.
 
+mod address_map;
 mod explain;
 #[cfg(feature = "redis")]
 mod fleet_link;
@@ -20,6 +21,7 @@ mod problem;
 #[cfg(feature = "config")]
 mod reload;
 mod resolved_policy;
+mod self_type;
 mod sharing;
 mod site;
 mod snapshot;
@@ -37,7 +39,7 @@ pub use handles::{CircuitHandle, RateLimitHandle};
 #[cfg(feature = "config")]
 pub(crate) use layer::{Layer, Loaded, StateId, fold, key_path, section};
 use live::Live;
-use model::Model;
+use model::{Model, Touched};
 #[cfg(feature = "admin")]
 pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
@@ -201,11 +203,15 @@ impl Registry {
 }
 
 impl RegistryState {
-    /// Problems cannot be returned from here, so they are logged.
     fn add_functions(&mut self, sites: Vec<&'static Site>, later: &mut Deferred) {
         let touched = self.model.add_functions(sites);
-        self.live.commit(&self.model, &touched, later);
-        for problem in self.model.problems(&touched).into_iter().filter(|problem| problem.blocks) {
+        self.commit_code(&touched, later);
+    }
+
+    /// Problems cannot be returned from here, so they are logged.
+    fn commit_code(&mut self, touched: &Touched, later: &mut Deferred) {
+        self.live.commit(&self.model, touched, later);
+        for problem in self.model.problems(touched).into_iter().filter(|problem| problem.blocks) {
             later.push(move || tracing::error!("{}", problem.text));
         }
     }

@@ -42,8 +42,18 @@ pub(super) struct Sources<'a> {
 }
 
 impl Sources<'_> {
+    /// If this is an implementor's policy: that of its function, and the function's place.
+    fn implemented(&self) -> Option<(Arc<str>, Origin)> {
+        let function = self.functions.first()?;
+        Some((function.implementor.as_ref()?.parent.clone(), function.origin.clone()))
+    }
+
     /// The policy that this one extends, and who says so.
     pub fn parent(&self) -> Option<(Arc<str>, Origin)> {
+        self.implemented().or_else(|| self.extended())
+    }
+
+    fn extended(&self) -> Option<(Arc<str>, Origin)> {
         let extends: Vec<Options> =
             self.sets.iter().map(|set| set.select(|_| true, |key| key == Key::EXTENDS)).collect();
         let merged = Options::merge(extends.iter()).0;
@@ -57,7 +67,8 @@ impl Sources<'_> {
 
     /// The parent that the code names, whatever overrides it.
     pub fn parent_in_code(&self) -> Option<Arc<str>> {
-        self.in_code(Key::EXTENDS).next()?.value.text().map(Arc::from)
+        let implemented = self.implemented().map(|(parent, _)| parent);
+        implemented.or_else(|| self.in_code(Key::EXTENDS).next()?.value.text().map(Arc::from))
     }
 
     /// The function or the builder that says `idempotent = false`.
@@ -70,8 +81,12 @@ impl Sources<'_> {
 
 impl ResolvedPolicy {
     pub fn new(sources: &Sources<'_>, parent: Option<&Self>) -> Self {
+        // An implementor may first be called after the file is applied, too late to refuse what it says of these.
+        let guarded = parent.is_some_and(|parent| parent.not_idempotent.is_some());
+        let is_fixed =
+            |key| sources.implemented().is_some() && (key == Key::EXTENDS || guarded && key == Key::IDEMPOTENT);
         // Conflicts over a state's options are the state's, where its other definitions are known too.
-        let own_key = |key: Key| !key.group.is_state() || key.is_name();
+        let own_key = |key: Key| (!key.group.is_state() || key.is_name()) && !is_fixed(key);
         let sets: Vec<Options> = sources.sets.iter().map(|set| set.select(|_| true, own_key)).collect();
         let (own, conflicts) = Options::merge(sets.iter());
 
@@ -134,7 +149,11 @@ impl ResolvedPolicy {
 
     /// Decides which state of this kind the policy uses, and which states its options are for.
     fn bind(&mut self, kind: Group, own: &Options, sources: &Sources<'_>, inherited: Option<&Use>) {
-        let Some(origin) = own.group(kind) else { return self.uses.extend(inherited.cloned()) };
+        // An implementor has a state of its own in place of each that is only named after its function.
+        let function = sources.implemented().map(|(parent, _)| parent);
+        let split = inherited.filter(|used| !used.named && function.as_ref() == Some(&used.state.name));
+        let origin = own.group(kind).or(split.map(|used| &used.origin));
+        let Some(origin) = origin else { return self.uses.extend(inherited.cloned()) };
         let state = |name: &str| StateId { kind, name: name.into() };
         let name_key = Key::name_of(kind);
         let given =
@@ -145,7 +164,7 @@ impl ResolvedPolicy {
             (Some(name), _) => {
                 Use { state: state(name.value.text().unwrap_or_default()), named: true, origin: name.origin.clone() }
             }
-            (None, Some(inherited)) if definitions.is_empty() => inherited.clone(),
+            (None, Some(inherited)) if definitions.is_empty() && split.is_none() => inherited.clone(),
             // Options without a name must not change the parent's state, so they make one of the policy's own.
             (None, _) => {
                 let unnamed = state(sources.name);

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
 
+use super::address_map::AddressMap;
 use super::problem::{Defect, ProblemKind};
+use super::self_type::{self_type, without_closures};
 use super::{Registry, global};
 use crate::engine::{Call, PlanCell};
 use crate::options::{Entry, Group, Key, Options, Origin, Value, name_mistake};
@@ -31,8 +33,12 @@ pub struct Site {
     entries: &'static [Entry<'static>],
     abilities: Abilities,
     place: (&'static str, u32),
-    /// Its plans in the global registry.
-    plans: OnceCell<Arc<PlanCell>>,
+    /// Its plans in the global registry, kept here so that its first call need not wait for a reload.
+    declared: OnceCell<Arc<PlanCell>>,
+    /// The same, once a call has shown that it does not serve several `Self` types.
+    only: OnceCell<Arc<PlanCell>>,
+    /// The plans for each way in which it has been called.
+    by_closure: AddressMap<Arc<PlanCell>>,
 }
 
 inventory::collect!(&'static Site);
@@ -52,37 +58,63 @@ impl Site {
         {
             panic!("`policy` must be a name of 1 to 250 bytes, with no space at either end");
         }
-        Self { path, policy, entries, abilities, place, plans: OnceCell::new() }
+        Self {
+            path,
+            policy,
+            entries,
+            abilities,
+            place,
+            declared: OnceCell::new(),
+            only: OnceCell::new(),
+            by_closure: AddressMap::new(),
+        }
     }
 
-    /// Begins a call of the function.
+    /// Begins a call of the function. `closure` is the type name of a closure inside it, which tells its `Self`.
     #[inline]
-    pub fn call(&'static self) -> Call {
+    pub fn call(&'static self, closure: &'static str) -> Call {
         #[cfg(feature = "testing")]
         if let Some(isolated) = super::isolation::current() {
-            return self.plans_in(&isolated).call();
+            return self.plans_in(&isolated, self.self_type(closure)).call();
         }
-        self.plans.get().unwrap_or_else(|| self.bind_late()).call()
+        self.only.get().unwrap_or_else(|| self.plans_of(closure)).call()
     }
 
-    #[cold]
-    fn bind_late(&'static self) -> &'static Arc<PlanCell> {
-        self.bind(global());
-        self.plans.wait()
+    #[inline(never)]
+    fn plans_of(&'static self, closure: &'static str) -> &'static Arc<PlanCell> {
+        self.by_closure.get_or_insert(closure, || {
+            let (global, self_type) = (global(), self.self_type(closure));
+            if self_type.is_some() {
+                return self.plans_in(global, self_type);
+            }
+            let plans = self.declared.get().cloned().unwrap_or_else(|| self.plans_in(global, None));
+            self.only.get_or_init(|| plans).clone()
+        })
     }
 
     pub(super) fn bind(&'static self, global: &Registry) {
-        let _ = self.plans.set(self.plans_in(global));
+        let _ = self.declared.set(self.plans_in(global, None));
     }
 
-    /// A function that the registry does not know yet, as in a library loaded at run time, joins it now.
-    fn plans_in(&'static self, registry: &Registry) -> Arc<PlanCell> {
+    fn self_type(&self, closure: &'static str) -> Option<&'static str> {
+        // Whatever names one policy shares it.
+        self.policy.is_none().then(|| self_type((self.path)(), closure))?
+    }
+
+    /// A type joins the registry at its first call, as does a function in a library that is loaded at run time.
+    fn plans_in(&'static self, registry: &Registry, self_type: Option<&'static str>) -> Arc<PlanCell> {
         let mut later = Deferred::default();
         let mut state = registry.state();
-        if !state.live.functions.contains_key(&self.id()) {
+        let (declared, called) = ((self.id(), None), (self.id(), self_type));
+        if !state.live.functions.contains_key(&declared) {
             state.add_functions(vec![self], &mut later);
         }
-        state.live.functions[&self.id()].clone()
+        if let Some(name) = self_type.filter(|_| !state.live.functions.contains_key(&called)) {
+            let parent = state.live.functions[&declared].policy_state().name.clone();
+            let touched = state.model.add_implementor(self, Implementor { name, parent });
+            state.commit_code(&touched, &mut later);
+        }
+        state.live.functions[&called].clone()
     }
 
     pub(super) fn id(&self) -> usize {
@@ -94,6 +126,22 @@ impl Site {
     }
 }
 
+/// One of the `Self` types of a default method, or of a method in a generic `impl`. It has a policy of its own.
+pub(super) struct Implementor {
+    pub name: &'static str,
+    /// The policy of the function as it is declared, which its own extends.
+    pub parent: Arc<str>,
+}
+
+impl Implementor {
+    pub fn policy(&self) -> String {
+        format!("{}[{}]", self.parent, without_closures(self.name))
+    }
+}
+
+/// A site's id, and the name of its implementor.
+pub(super) type FunctionId = (usize, Option<&'static str>);
+
 /// A site, read.
 pub(super) struct Function {
     pub site: &'static Site,
@@ -101,20 +149,30 @@ pub(super) struct Function {
     pub origin: Origin,
     /// `None` if it only refers to its policy.
     pub options: Option<Options>,
+    pub implementor: Option<Implementor>,
 }
 
 impl Function {
     pub fn new(site: &'static Site) -> Self {
         let origin = Origin::Code { file: site.place.0, line: site.place.1 };
         let item = (site.path)();
-        let path = item.rsplit_once("::").map_or(item, |(function, _)| function).replace("::{{closure}}", "");
+        let path = without_closures(item.rsplit_once("::").map_or(item, |(function, _)| function));
         let mut options = Options::default();
         for entry in site.entries {
             // The compiler has checked every entry.
             let _ = options.add(*entry, &origin, &[]);
         }
         let refers = site.policy.is_some() && site.entries.is_empty();
-        Self { site, path, origin, options: (!refers).then_some(options) }
+        Self { site, path, origin, options: (!refers).then_some(options), implementor: None }
+    }
+
+    /// It inherits the attribute's options, since as its own they would outrank what a file says of the function.
+    pub fn of_implementor(site: &'static Site, implementor: Implementor) -> Self {
+        Self { options: Some(Options::default()), implementor: Some(implementor), ..Self::new(site) }
+    }
+
+    pub fn id(&self) -> FunctionId {
+        (self.site.id(), self.implementor.as_ref().map(|implementor| implementor.name))
     }
 
     /// The policy that the attribute names, if it does.

@@ -17,6 +17,15 @@ async fn everything(id: u64) -> Outcome {
     if id == 0 { Err(TRANSIENT) } else { Ok(()) }
 }
 
+struct Client<const REGION: u8>;
+
+impl<const REGION: u8> Client<REGION> {
+    #[resilient(circuit, retry, bulkhead)]
+    async fn fetch() -> Outcome {
+        Ok(())
+    }
+}
+
 /// The allocations of a thousand calls, after one that sets up what this thread needs.
 fn allocations<F: Future<Output = Outcome>>(call: impl Fn() -> F) -> u64 {
     let run = |count| (0..count).for_each(|_| assert_eq!(call().now_or_never(), Some(Ok(()))));
@@ -31,6 +40,7 @@ async fn a_successful_call_allocates_nothing() {
     assert_eq!(allocations(|| Box::pin(ready(Ok(())))), 1_000, "the counter works");
     assert_eq!(allocations(|| card(1)), 0);
     assert_eq!(allocations(|| everything(1)), 0);
+    assert_eq!(allocations(|| async { Client::<1>::fetch().await.and(Client::<2>::fetch().await) }), 0);
     assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).fallback(|error| ready(Err(error)))), 0);
     assert_eq!(allocations(|| policy.run_once(ready(Ok(())))), 0);
     assert_eq!(allocations(|| policy.run(|| card(1))), 0);

@@ -5,6 +5,7 @@ mod bad_names;
 mod environment;
 mod extends;
 mod formats;
+mod implementors;
 mod isolation;
 mod mistakes;
 mod names;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::layer::{Layer, StateId, fold, key_path, section};
 use super::problem::{Defect, Problem, ProblemKind, Subject};
 use super::resolved_policy::{ResolvedPolicy, Sources};
-use super::site::{Function, Site};
+use super::site::{Function, Implementor, Site};
 use super::state_definitions::{StateDefinitions, states_of};
 use crate::options::{Conflict, Group, Key, Options, Origin};
 
@@ -129,6 +129,13 @@ impl Model {
             names.insert(name);
         }
         self.refresh(names)
+    }
+
+    pub fn add_implementor(&mut self, site: &'static Site, implementor: Implementor) -> Touched {
+        let name = Name::from(implementor.policy());
+        let function = Function::of_implementor(site, implementor);
+        self.written.functions.entry(name.clone()).or_default().push(Arc::new(function));
+        self.refresh(BTreeSet::from([name]))
     }
 
     /// Sets or removes the builder's definition, and returns the previous one.
