@@ -13,13 +13,14 @@ const VERDICTS: [&str; 4] = ["transient", "permanent", "fatal", "conflict"];
 #[derive(Default)]
 struct Marks {
     verdict: Option<Ident>,
+    not_sent: Option<Ident>,
     krate: Option<Path>,
 }
 
 /// A struct, or a variant of an enum.
 struct Case<'a> {
     path: TokenStream,
-    verdict: Option<Ident>,
+    verdict: Option<TokenStream>,
     /// The error that decides in the absence of a mark.
     wrapped: Option<(Member, &'a Type)>,
 }
@@ -44,6 +45,7 @@ impl Marks {
             attribute.parse_nested_meta(|meta| {
                 match meta.path.get_ident() {
                     Some(word) if word == "crate" => marks.krate = Some(meta.value()?.parse()?),
+                    Some(word) if word == "not_sent" => marks.not_sent = Some(word.clone()),
                     Some(word) if VERDICTS.iter().any(|verdict| word == verdict) => {
                         if let Some(first) = marks.verdict.replace(word.clone()) {
                             return Err(meta.error(format!("this is `{first}` already: keep one verdict")));
@@ -54,17 +56,28 @@ impl Marks {
                 Ok(())
             })?;
         }
+        if let (Some(word), None) = (&marks.not_sent, &marks.verdict) {
+            let message = "`not_sent` goes beside a verdict, as in `#[classify(permanent, not_sent)]`";
+            return Err(Error::new(word.span(), message));
+        }
         Ok(marks)
+    }
+
+    /// The verdict, as it is written after `Verdict::`.
+    fn verdict(&self) -> Option<TokenStream> {
+        let verdict = Ident::new(&self.verdict.as_ref()?.to_string(), Span::call_site());
+        let not_sent = self.not_sent.as_ref().map(|_| quote!(.not_sent()));
+        Some(quote!(#verdict() #not_sent))
     }
 }
 
 fn cases<'a>(input: &'a DeriveInput, marks: &Marks) -> Result<Vec<Case<'a>>> {
     match &input.data {
-        Data::Struct(data) => Ok(vec![Case::new(quote!(Self), marks.verdict.clone(), &data.fields)?]),
+        Data::Struct(data) => Ok(vec![Case::new(quote!(Self), marks.verdict(), &data.fields)?]),
         Data::Enum(data) => {
             let case = |variant: &'a syn::Variant| {
                 let name = &variant.ident;
-                Case::new(quote!(Self::#name), Marks::parse(&variant.attrs)?.verdict, &variant.fields)
+                Case::new(quote!(Self::#name), Marks::parse(&variant.attrs)?.verdict(), &variant.fields)
             };
             data.variants.iter().map(case).collect()
         }
@@ -75,7 +88,7 @@ fn cases<'a>(input: &'a DeriveInput, marks: &Marks) -> Result<Vec<Case<'a>>> {
 }
 
 impl<'a> Case<'a> {
-    fn new(path: TokenStream, verdict: Option<Ident>, fields: &'a Fields) -> Result<Self> {
+    fn new(path: TokenStream, verdict: Option<TokenStream>, fields: &'a Fields) -> Result<Self> {
         let find = |field: &'a Field, name: &str| field.attrs.iter().find(|attribute| attribute.path().is_ident(name));
         if let Some(misplaced) = fields.iter().find_map(|field| find(field, "classify")) {
             return Err(Error::new_spanned(
@@ -94,16 +107,10 @@ impl<'a> Case<'a> {
 
 fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStream {
     let (name, path, error) = (&input.ident, private(marks.krate.as_ref(), Span::call_site()), hidden("error"));
-    let verdict = |mark: Option<&Ident>| {
-        let mark = Ident::new(&mark.map_or_else(|| VERDICTS[0].to_owned(), Ident::to_string), Span::call_site());
-        quote!(#path::Verdict::#mark())
-    };
-    let otherwise = verdict(marks.verdict.as_ref());
+    let otherwise = marks.verdict().unwrap_or_else(|| quote!(transient()));
+    let otherwise = quote!(#path::Verdict::#otherwise);
     let arms = cases.iter().filter_map(|Case { path: case, verdict: mark, wrapped }| match (mark, wrapped) {
-        (Some(mark), _) => {
-            let verdict = verdict(Some(mark));
-            Some(quote!(#case { .. } => #verdict,))
-        }
+        (Some(mark), _) => Some(quote!(#case { .. } => #path::Verdict::#mark,)),
         (None, Some((member, ty))) => {
             let judge =
                 quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error));

@@ -275,3 +275,32 @@ async fn a_write_that_is_not_idempotent_is_not_repeated_when_a_later_connection_
     write_then_connect(&writes, BoxError::from).await.unwrap_err();
     assert_eq!(writes.into_inner(), 3);
 }
+
+#[test]
+fn the_derive_takes_not_sent_beside_any_verdict() {
+    #[derive(Debug, thiserror::Error, Classify)]
+    #[error("failed")]
+    #[classify(permanent, not_sent)]
+    enum Local {
+        Invalid,
+        #[classify(permanent)]
+        Missing,
+        #[classify(not_sent, transient)]
+        NoRoute,
+        #[classify(fatal, not_sent)]
+        NoCertificate,
+        #[classify(conflict)]
+        #[classify(not_sent)]
+        Locked,
+    }
+    for (error, verdict) in [
+        (Local::Invalid, Verdict::permanent().not_sent()),
+        (Local::Missing, Verdict::permanent()),
+        (Local::NoRoute, Verdict::transient().not_sent()),
+        (Local::NoCertificate, Verdict::fatal().not_sent()),
+        (Local::Locked, Verdict::conflict().not_sent()),
+    ] {
+        assert_eq!(error.classify(), verdict);
+        assert_eq!(anyhow::Error::new(error).context("while testing").classify(), verdict);
+    }
+}

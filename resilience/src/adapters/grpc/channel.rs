@@ -154,7 +154,9 @@ fn judge<B>(head: &Result<Response<B>, Status>, lender: &mut Lender) -> Verdict 
         },
         Err(status) => status.classify(),
     };
-    verdict.not_sent = head.as_ref().is_err_and(status::is_failure_to_connect) && lender.reclaim();
+    if verdict.is_retryable() {
+        verdict.not_sent = head.as_ref().is_err_and(status::is_failure_to_connect) && lender.reclaim();
+    }
     verdict
 }
 

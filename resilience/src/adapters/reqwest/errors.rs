@@ -17,14 +17,19 @@ inventory::submit!(Known(Known::judge::<StatusError>));
 /// A connection that failed or timed out is transient, and a status follows the defaults of [`Http`](crate::Http). A
 /// request that cannot be built or read, a redirect loop and a body that does not parse are permanent.
 ///
-/// No verdict says `not_sent`: a refused connection may be that of a redirect's second hop.
+/// Only a request that cannot be built is `not_sent`: a refused connection may be that of a redirect's second hop.
 impl Classify for reqwest::Error {
     fn classify(&self) -> Verdict {
         let causes = || sources(self).skip(1);
         let own_body = |cause: &(dyn Error + 'static)| cause.downcast_ref().is_some_and(Self::is_body);
         if let Some(status) = self.status() {
             DEFAULT_RULES.judge(status, &HeaderMap::new())
-        } else if self.is_builder() || self.is_redirect() || self.is_request() && causes().any(own_body) {
+        } else if self.is_builder() && self.url().is_none() {
+            Verdict::permanent().not_sent()
+        } else if self.is_builder() || self.is_request() && causes().any(own_body) {
+            // A URL that reqwest cannot use gives the same error whether it came from the caller or from a redirect.
+            Verdict::callers_fault()
+        } else if self.is_redirect() {
             Verdict::permanent()
         } else if let Some(rejection) = Rejection::find(self) {
             rejection.classify()
@@ -43,8 +48,8 @@ impl Classify for reqwest_middleware::Error {
             Self::Reqwest(error) => error.classify(),
             Self::Middleware(error) => <dyn Error + Send + Sync as Classify>::classify(&**error),
         };
-        // Another middleware may fail after the request has gone out.
-        verdict.not_sent = false;
+        // Another middleware may fail after the request has gone out, so that is no leave to send it again.
+        verdict.not_sent &= !verdict.is_retryable();
         verdict
     }
 }

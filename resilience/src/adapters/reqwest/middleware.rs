@@ -128,7 +128,7 @@ impl Exchange<'_> {
         if error.is_connect() && is_ours && !self.middleware.may_redirect {
             Verdict::transient().not_sent()
         } else if error.is_timeout() && self.upload.is_late() {
-            Verdict::permanent()
+            Verdict::callers_fault()
         } else {
             self.upload.judge_break(error.classify())
         }

@@ -30,6 +30,14 @@ impl Classify for Error {
             // The pool retries refused connections itself, so this is how an outage shows.
             Self::PoolTimedOut => Verdict::transient(),
             Self::Tls(_) | Self::Protocol(_) | Self::WorkerCrashed | Self::BeginFailed => Verdict::fatal(),
+            // These are raised on this side, before the statement goes out.
+            Self::Configuration(_)
+            | Self::InvalidArgument(_)
+            | Self::Encode(_)
+            | Self::PoolClosed
+            | Self::InvalidSavePointStatement => {
+                self.source().and_then(inner_verdict).unwrap_or(Verdict::permanent().not_sent())
+            }
             // A failed migration holds the error of its statement.
             _ => self.source().and_then(inner_verdict).unwrap_or(Verdict::permanent()),
         }

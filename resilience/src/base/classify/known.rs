@@ -1,7 +1,8 @@
 //! The errors that we can judge, and how they are found in a source chain.
 //!
-//! No error that we know is `not_sent`, here or in an adapter. A retry runs the whole body again, and a connection that
-//! is refused says nothing of what the body did before it.
+//! No retryable error that we know is `not_sent`, here or in an adapter. A retry runs the whole body again, and a
+//! connection that is refused says nothing of what the body did before it. A permanent error is never retried, so it
+//! says `not_sent` where it is certain to have been raised before its request went out.
 
 use std::error::Error;
 use std::io;

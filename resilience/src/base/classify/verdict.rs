@@ -27,6 +27,8 @@ enum Class {
     Fatal,
     Conflict,
     Refused,
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP requests have bodies"))]
+    CallersFault,
 }
 
 /// What an outcome says about the dependency.
@@ -73,13 +75,21 @@ impl Verdict {
         Self::new(Class::Refused)
     }
 
+    /// As [`permanent`](Self::permanent), but no answer from the dependency, though something may have been sent to it:
+    /// the request's own body failed, or came late.
+    #[cfg(feature = "http")]
+    pub(crate) const fn callers_fault() -> Self {
+        Self::new(Class::CallersFault)
+    }
+
     /// Adds the server's hint: the next attempt waits at least this long, and the policy's rate limit pauses.
     pub const fn retry_after(mut self, hint: Duration) -> Self {
         self.hint = Some(hint);
         self
     }
 
-    /// Says that the request never reached the dependency, so that it is retried even with `idempotent = false`.
+    /// Says that the request never reached the dependency. A retryable error is then retried even with
+    /// `idempotent = false`, and a permanent one is known to be no answer from the dependency.
     pub const fn not_sent(mut self) -> Self {
         self.not_sent = true;
         self
@@ -120,7 +130,7 @@ impl Verdict {
 
     #[inline]
     pub(crate) fn falls_back(self) -> bool {
-        !matches!(self.class, Class::Success | Class::Permanent)
+        !matches!(self.class, Class::Success | Class::Permanent | Class::CallersFault)
     }
 
     #[inline]
@@ -128,7 +138,7 @@ impl Verdict {
         match self.class {
             Class::Success => Health::Success,
             Class::Transient | Class::Fatal => Health::Failure,
-            Class::Permanent | Class::Conflict | Class::Refused => Health::Unknown,
+            Class::Permanent | Class::Conflict | Class::Refused | Class::CallersFault => Health::Unknown,
         }
     }
 }

@@ -1,12 +1,13 @@
 //! What reqwest's errors mean to functions and policies, and what they give away.
 
 use std::error::Error;
+use std::future::ready;
 
 use axum::response::Redirect;
 use http_tests::*;
 use resilience::reqwest::error_for_status;
-use resilience::{Classify, Verdict, resilient};
-use tests::{ms, record_logs, secs};
+use resilience::{Classify, Policy, Registry, Retry, Verdict, resilient};
+use tests::{Fault, ms, record_logs, secs};
 
 #[tokio::test]
 async fn a_failed_connection_is_transient_and_is_no_proof_that_nothing_was_sent() {
@@ -31,13 +32,32 @@ async fn a_body_that_breaks_off_or_stalls_is_transient_and_one_that_does_not_par
 }
 
 #[tokio::test]
-async fn a_bad_url_a_redirect_loop_and_the_callers_broken_body_are_permanent() {
+async fn a_bad_url_and_a_redirect_loop_are_permanent_and_only_the_first_was_not_sent() {
     let (client, looping) = (plain_client(), Server::new(async |_| Redirect::to("/")).await);
+    for (url, verdict) in [("not a url", Verdict::permanent().not_sent()), (&looping.url, Verdict::permanent())] {
+        let error = client.get(url).send().await.unwrap_err();
+        assert_eq!(error.classify(), verdict, "{error:?}");
+        assert_eq!(Box::<dyn Error>::from(reqwest_middleware::Error::from(error)).classify(), verdict);
+    }
+}
+
+#[tokio::test]
+async fn a_broken_body_and_an_unusable_scheme_end_the_call_uncounted_and_may_have_been_sent() {
+    let (client, server) = (plain_client(), Server::new(async |_| Redirect::to("ftp://127.0.0.1/")).await);
+    let reading = Server::always(200).await;
     let broken = resilience::reqwest::forward_body(broken_body());
-    for request in [client.get("not a url"), client.get(&looping.url), client.post(&looping.url).body(broken)] {
+    for request in [client.post(&reading.url).body(broken), client.get("ftp://127.0.0.1/"), client.get(&server.url)] {
         let error = request.send().await.unwrap_err();
-        assert_eq!(error.classify(), Verdict::permanent(), "{error:?}");
-        assert_eq!(Box::<dyn Error>::from(reqwest_middleware::Error::from(error)).classify(), Verdict::permanent());
+        let verdict = error.classify();
+        assert_ne!(verdict, verdict.not_sent(), "{error:?}");
+        assert_eq!(Box::<dyn Error>::from(reqwest_middleware::Error::from(error)).classify(), verdict);
+
+        let registry = Registry::new();
+        let policy = Policy::builder("upload").circuit("upload").retry(Retry::new()).build_in(&registry).unwrap();
+        let result = policy.run(|| ready(Err(Fault::Judged(verdict)))).fallback(|_| ready(Ok(()))).await;
+        assert_eq!(result, Err(Fault::Judged(verdict)));
+        let snapshot = registry.snapshot();
+        assert_eq!((snapshot.policies[0].attempts, snapshot.circuits[0].calls), (1, 0));
     }
 }
 

@@ -13,9 +13,18 @@ use sqlx::Error;
 #[test]
 fn an_error_keeps_its_verdict_in_any_wrapper() {
     assert_verdict_survives_wrapping(|| Error::RowNotFound, Verdict::permanent());
-    assert_verdict_survives_wrapping(|| Error::PoolClosed, Verdict::permanent());
     assert_verdict_survives_wrapping(|| Error::Decode(io::Error::other("short").into()), Verdict::permanent());
     assert_verdict_survives_wrapping(|| Error::Protocol("junk".into()), Verdict::fatal());
+}
+
+#[test]
+fn a_permanent_error_from_before_the_statement_went_out_says_so() {
+    let not_sent = Verdict::permanent().not_sent();
+    assert_verdict_survives_wrapping(|| Error::Configuration("no driver".into()), not_sent);
+    assert_verdict_survives_wrapping(|| Error::InvalidArgument("empty".into()), not_sent);
+    assert_verdict_survives_wrapping(|| Error::Encode("too large".into()), not_sent);
+    assert_verdict_survives_wrapping(|| Error::PoolClosed, not_sent);
+    assert_verdict_survives_wrapping(|| Error::InvalidSavePointStatement, not_sent);
 }
 
 #[test]

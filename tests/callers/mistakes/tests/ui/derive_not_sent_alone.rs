@@ -1,0 +1,7 @@
+use resilience::Classify;
+
+#[derive(Classify)]
+#[classify(not_sent)]
+struct Error;
+
+fn main() {}
