@@ -1,159 +1,98 @@
-//! The callers: they arrive at random, whether or not earlier calls have ended.
+//! How calls are made.
 
-use std::io;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fastrand::Rng;
-use resilience::{CircuitState, Event, Policy, PolicyBuilder, Registry, Rejection, RejectionKind};
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use resilience::{Backoff, Bulkhead, CircuitState, Event, Policy, PolicyBuilder, Registry, Retry};
 
-use crate::record::{Record, Second};
-use crate::server::{Reply, Server, Shape, Stage};
+use crate::model::Model;
+use crate::rules::Rules;
+use crate::seconds;
+use crate::server::{Error, Server, within};
 
 /// How calls are made.
 #[derive(Clone, Debug)]
 pub enum Client {
     /// One attempt.
     NoPolicy,
-    /// Up to three retries, 100 ms apart.
-    RetryLoop,
-    /// This many processes, each with its own copy of the policy, which take the calls in turn.
-    Resilience(Box<PolicyBuilder>, usize),
+    /// A model of another system's rules.
+    Peer(Rules),
+    /// The library, in this many processes, which each have their own copy of the policy and take the calls in turn.
+    Ours(Box<PolicyBuilder>, usize),
 }
 
-/// Everything about a run but its client.
-#[derive(Clone, Debug)]
-pub struct World {
-    /// Decides the arrivals, the server's luck and the policy's jitter.
-    pub seed: u64,
-    /// Every client's limit on one attempt.
-    pub timeout: Duration,
-    /// What happens, in order. There is at least one.
-    pub stages: Vec<Stage>,
+/// The README's attribute: a circuit, three retries from 100 ms, and 100 slots.
+pub fn untuned() -> PolicyBuilder {
+    Policy::builder("call")
+        .circuit("orders")
+        .retry(Retry::new().max(3).backoff(Backoff::Exp))
+        .bulkhead(Bulkhead::new().concurrency(100))
 }
 
-impl World {
-    /// The seconds during which calls arrive.
-    pub fn length(&self) -> usize {
-        self.stages.last().map_or(0, |stage| stage.until)
-    }
-
-    /// Runs until every call has ended.
-    pub fn run(&self, client: &Client) -> Record {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-        runtime.expect("a runtime without I/O needs nothing of the system").block_on(self.drive(client))
-    }
-
-    async fn drive(&self, client: &Client) -> Record {
-        let mut rng = Rng::with_seed(self.seed);
-        let record = Record { seconds: vec![Second::default(); self.length()], openings: 0 };
-        let server = Mutex::new(Server::new(&self.stages, rng.fork()));
-        let run = Arc::new(Run { began: Instant::now(), timeout: self.timeout, server, record: Mutex::new(record) });
-        let mut jitter = rng.fork();
-        let processes: Vec<(Registry, Policy)> = match client {
-            Client::Resilience(policy, count) => (0..*count).map(|_| run.process(policy, jitter.u64(..))).collect(),
-            _ => Vec::new(),
-        };
-        let retries = if matches!(client, Client::RetryLoop) { 3 } else { 0 };
-
-        let mut policies = processes.iter().map(|(_, policy)| policy).cycle();
-        let mut calls = JoinSet::new();
-        for second in 0..self.length() {
-            let start = Duration::from_secs(second as u64);
-            run.wait_until(start).await;
-            let bulkheads = processes.iter().flat_map(|(registry, _)| registry.snapshot().bulkheads);
-            let limit = bulkheads.map(|bulkhead| bulkhead.limit).sum();
-            run.record().seconds[second].limit = limit;
-
-            let rate = Stage::at(&self.stages, start).rate;
-            let mut offset = Shape::Exponential.draw(&mut rng) / rate;
-            while offset < 1.0 {
-                run.wait_until(start + Duration::from_secs_f64(offset)).await;
-                calls.spawn(run.clone().call(second, policies.next().cloned(), retries));
-                offset += Shape::Exponential.draw(&mut rng) / rate;
-            }
-            while let Some(ended) = calls.try_join_next() {
-                ended.expect("no call panics");
-            }
-        }
-        calls.join_all().await;
-        run.record().clone()
-    }
-}
-
-/// What the calls of a run share.
-struct Run {
-    began: Instant,
-    timeout: Duration,
-    server: Mutex<Server>,
-    record: Mutex<Record>,
-}
-
-impl Run {
-    fn record(&self) -> MutexGuard<'_, Record> {
-        self.record.lock().expect("no call panics")
-    }
-
-    async fn wait_until(&self, time: Duration) {
-        if time > self.began.elapsed() {
-            sleep_until(self.began + time).await;
+impl Client {
+    /// Its name in tables and plots.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::NoPolicy => "no policy",
+            Self::Peer(rules) => rules.name,
+            Self::Ours(..) => "resilience",
         }
     }
 
-    fn process(self: &Arc<Self>, policy: &PolicyBuilder, seed: u64) -> (Registry, Policy) {
-        let (registry, run) = (Registry::seeded(seed), self.clone());
+    /// Its processes, which have made no call yet.
+    pub(crate) fn start(&self, server: &Server) -> Vec<Process> {
+        match self {
+            Self::NoPolicy => vec![Process::NoPolicy],
+            Self::Peer(rules) => vec![Process::Peer(Model::new(*rules, server).into())],
+            Self::Ours(policy, count) => {
+                let mut jitter = Rng::with_seed(server.world.seed).fork();
+                (0..*count).map(|_| Process::ours(policy, server, jitter.u64(..))).collect()
+            }
+        }
+    }
+}
+
+/// A client during a run.
+pub(crate) enum Process {
+    NoPolicy,
+    Peer(Box<Model>),
+    Ours { policy: Policy, registry: Registry, openings: Arc<AtomicUsize> },
+}
+
+impl Process {
+    fn ours(policy: &PolicyBuilder, server: &Server, seed: u64) -> Self {
+        let (registry, openings) = (Registry::seeded(seed), Arc::new(AtomicUsize::new(0)));
+        let counter = openings.clone();
         registry.on_event(move |event| {
             if matches!(event, Event::StateChanged { to: CircuitState::Open, .. }) {
-                run.record().openings += 1;
+                counter.fetch_add(1, Ordering::Relaxed);
             }
         });
-        let policy = policy.clone().timeout(self.timeout).build_in(&registry).expect("the scenario's policy is valid");
-        (registry, policy)
+        let mut policy = policy.clone();
+        if let Some(limit) = server.world.timeout {
+            policy = policy.timeout(seconds(limit));
+        }
+        Self::Ours { policy: policy.build_in(&registry).expect("the policy is valid"), registry, openings }
     }
 
-    async fn call(self: Arc<Self>, second: usize, policy: Option<Policy>, retries: u32) {
-        let arrived = Instant::now();
-        let result = match policy {
-            Some(policy) => policy.run(|| self.attempt()).await,
-            None => self.by_hand(retries).await,
-        };
-        let second = &mut self.record().seconds[second];
-        second.offered += 1;
-        match result {
-            Ok(()) => second.latencies.push(arrived.elapsed().as_secs_f32() * 1e3),
-            Err(error) => {
-                let kind = Rejection::find(&error).map(|rejection| rejection.kind());
-                second.shed += usize::from(kind == Some(RejectionKind::BulkheadFull));
-            }
+    pub async fn call(&self, server: &Server, missing: bool) -> Result<(), Error> {
+        match self {
+            Self::NoPolicy => within(server.world.timeout, server.request(missing)).await,
+            Self::Peer(model) => model.call(server, missing).await,
+            Self::Ours { policy, .. } => policy.run(|| server.request(missing)).await,
         }
     }
 
-    async fn by_hand(&self, retries: u32) -> io::Result<()> {
-        for _ in 0..retries {
-            if let Ok(Ok(())) = timeout(self.timeout, self.attempt()).await {
-                return Ok(());
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
-        timeout(self.timeout, self.attempt()).await?
+    /// The limit of our bulkhead, or 0.
+    pub fn limit(&self) -> u32 {
+        let Self::Ours { registry, .. } = self else { return 0 };
+        registry.snapshot().bulkheads.iter().map(|bulkhead| bulkhead.limit).sum()
     }
 
-    async fn attempt(&self) -> io::Result<()> {
-        let now = self.began.elapsed();
-        if let Some(second) = self.record().seconds.get_mut(now.as_secs() as usize) {
-            second.attempts += 1;
-        }
-        let reply = self.server.lock().expect("no call panics").request(now);
-        match reply {
-            Reply::At(end) => self.wait_until(end).await,
-            Reply::Error => {
-                sleep(Duration::from_millis(1)).await;
-                return Err(io::ErrorKind::ConnectionRefused.into());
-            }
-            Reply::Silence => std::future::pending().await,
-        }
-        Ok(())
+    /// How often our circuit has opened.
+    pub fn openings(&self) -> usize {
+        let Self::Ours { openings, .. } = self else { return 0 };
+        openings.load(Ordering::Relaxed)
     }
 }

@@ -1,119 +1,91 @@
-//! Prints the table of the simulation, draws its plots, and fails if a target is missed.
+//! Prints a table of the simulation, and fails if a target is missed.
 
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
-use simulation::client::Client;
-use simulation::plot::{self, CLIENTS, Panel};
-use simulation::scenario::{self, Figure, Scenario, Setup, Target};
-use simulation::sweep;
+use anyhow::{Context, Result, bail, ensure};
+use pico_args::Arguments;
+use simulation::drill::Setting;
+use simulation::plot;
+use simulation::report::{self, Report};
+use simulation::scenario::Setup;
 
 const USAGE: &str = "\
-Usage: cargo run --release -p simulation -- [OPTIONS]
+Usage: cargo run --release -p simulation -- COMMAND [OPTIONS]
 
-  --seed N       decides everything that is random (default: 1)
-  --load FACTOR  multiplies the rate of calls, from 0.001 to 10 (default: 1)
-  --images DIR   where the plots go (default: docs/images, unless a seed or a load is given)
-  --sweep        runs our policies alone on 40 other servers and in harder cases, and lists each miss
-  --only TEXT    limits the sweep to the cases with TEXT in their name";
+  drills [NAME]        the harm that we and the models of our peers let through, in every drill or in one
+    --rates A,B,C      calls per second, each from 0.01 to 10000 (default: 2,20,200)
+    --latency SECONDS  the server's mean, from 0.001 to 60 (default: 0.02)
+  scenarios            overload, hedging and rare errors
+  sweep [TEXT]         40 other servers and harder cases, or only the cases with TEXT in their name
+    --load FACTOR      for either: multiplies the rate of calls, from 0.001 to 10 (default: 1)
+
+  --seed N             decides everything that is random (default: 1)
+  --docs               rewrites the command's table and plots in docs/simulation.md; takes no other option";
 
 fn main() -> Result<ExitCode> {
-    let mut arguments = pico_args::Arguments::from_env();
+    let mut arguments = Arguments::from_env();
     if arguments.contains(["-h", "--help"]) {
         println!("{USAGE}");
         return Ok(ExitCode::SUCCESS);
     }
-    let seed: Option<u64> = arguments.opt_value_from_str("--seed").context("--seed takes a whole number")?;
-    let load: Option<f64> = arguments.opt_value_from_str("--load").context("--load takes a number")?;
-    let images: Option<PathBuf> = arguments.opt_value_from_str("--images")?;
-    let only: Option<String> = arguments.opt_value_from_str("--only")?;
-    let sweeps = arguments.contains("--sweep") || only.is_some();
-    let unknown = arguments.finish();
-    ensure!(unknown.is_empty(), "unexpected arguments {unknown:?}\n\n{USAGE}");
+    let command = arguments.subcommand()?.unwrap_or_default();
+    let docs = arguments.contains("--docs");
+    ensure!(!docs || arguments.clone().finish().is_empty(), "the docs show the default run, so --docs stands alone");
+    let seed = arguments.opt_value_from_str("--seed").context("--seed takes a whole number")?.unwrap_or(1);
 
-    let default = Setup::default();
-    let setup = Setup { seed: seed.unwrap_or(default.seed), load: load.unwrap_or(default.load), ..default };
-    ensure!((0.001..=10.0).contains(&setup.load), "--load must be from 0.001 to 10");
-    // The plots in the docs are those of the default run.
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/images");
-    let images = images.or((seed.is_none() && load.is_none()).then_some(docs));
-
-    let misses = if sweeps { sweep(setup, &only.unwrap_or_default())? } else { compare(setup, images.as_deref())? };
-    if misses > 0 {
-        eprintln!("Targets missed: {misses}");
+    let report = match command.as_str() {
+        "drills" => drills(seed, arguments)?,
+        "scenarios" => {
+            let setup = setup(seed, &mut arguments)?;
+            ensure!(word(arguments)?.is_none(), "`scenarios` takes no name\n\n{USAGE}");
+            report::scenarios(setup)
+        }
+        "sweep" => report::sweep(setup(seed, &mut arguments)?, &word(arguments)?.unwrap_or_default())?,
+        _ => bail!("expected a command\n\n{USAGE}"),
+    };
+    println!("{}", report.table.join("\n"));
+    if docs {
+        rewrite_docs(&command, &report)?;
     }
-    Ok(if misses == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    report.misses.iter().for_each(|miss| eprintln!("Missed: {miss}"));
+    Ok(if report.misses.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// Runs each scenario with each client, and counts the targets that we miss.
-fn compare(setup: Setup, images: Option<&Path>) -> Result<usize> {
-    let scenarios: [(Scenario, &str, &[Panel]); 7] = [
-        (scenario::outage(setup, 60, false), "outage.svg", &[Panel::Requests, Panel::Goodput]),
-        (scenario::spike(setup), "spike.svg", &[Panel::Requests, Panel::Goodput]),
-        (scenario::overload(setup), "overload.svg", &[Panel::Goodput, Panel::P99, Panel::Limit]),
-        (scenario::stragglers(setup), "hedging.svg", &[Panel::Tail]),
-        (scenario::healthy(setup, 1.0), "", &[]),
-        (scenario::healthy(setup, 10.0), "", &[]),
-        (scenario::healthy(setup, 1000.0), "", &[]),
-    ];
-    println!("| Scenario | Figure | {} | Target |\n|---|---|--:|--:|--:|---|", CLIENTS.join(" | "));
-    let mut misses = 0;
-    for (scenario, file, panels) in scenarios {
-        let records = [&Client::NoPolicy, &Client::RetryLoop, &scenario.ours].map(|client| scenario.world.run(client));
-        let figures = records.each_ref().map(|record| scenario.measure(record));
-        for (row, ours) in figures[2].iter().enumerate() {
-            let name = if row == 0 { scenario.name.as_str() } else { "" };
-            let values = figures.each_ref().map(|figures| show(figures[row].value)).join(" | ");
-            let verdict = if ours.is_met() { "" } else { " MISSED" };
-            println!("| {name} | {} | {values} | {}{verdict} |", ours.name, ours.target);
-            misses += usize::from(!ours.is_met());
-        }
-        if let Some(directory) = images.filter(|_| !panels.is_empty()) {
-            std::fs::create_dir_all(directory).with_context(|| format!("cannot create {}", directory.display()))?;
-            let path = directory.join(file);
-            plot::draw(&path, &scenario.name, panels, &scenario.world, &records)
-                .with_context(|| format!("cannot draw {}", path.display()))?;
-        }
-    }
-    Ok(misses)
+fn drills(seed: u64, mut arguments: Arguments) -> Result<Report> {
+    let rates = arguments.opt_value_from_fn("--rates", |list| list.split(',').map(str::parse).collect());
+    let rates: Vec<f64> = rates.context("--rates takes numbers between commas")?.unwrap_or(vec![2.0, 20.0, 200.0]);
+    ensure!(rates.iter().all(|rate| (0.01..=1e4).contains(rate)), "--rates must be from 0.01 to 10000");
+    let latency = arguments.opt_value_from_str("--latency").context("--latency takes a number of seconds")?;
+    let default = Setting::default();
+    let setting = Setting { seed, latency: latency.unwrap_or(default.latency), ..default };
+    ensure!((0.001..=60.0).contains(&setting.latency), "--latency must be from 0.001 to 60");
+    report::drills(setting, &rates, word(arguments)?.as_deref())
 }
 
-/// Runs each case on each server, and counts the targets that we miss.
-fn sweep(base: Setup, only: &str) -> Result<usize> {
-    let setups = sweep::setups(base);
-    let cases = sweep::VARIATIONS.iter().chain(sweep::ADAPTIVE).map(|case| (case(base).name, case));
-    let cases: Vec<_> = cases.filter(|(name, _)| name.contains(only)).collect();
-    ensure!(!cases.is_empty(), "no case has {only:?} in its name");
-
-    println!("| Case | Figure | Median | Worst | Target | Met |\n|---|---|--:|--:|---|--:|");
-    let mut misses = Vec::new();
-    for (name, case) in cases {
-        let runs: Vec<Vec<Figure>> = setups.iter().map(|setup| case(*setup).figures()).collect();
-        for (row, Figure { name: figure, target, .. }) in runs[0].iter().enumerate() {
-            let mut results: Vec<(Figure, &Setup)> = runs.iter().map(|figures| figures[row]).zip(&setups).collect();
-            let sign = if let Target::AtLeast(_) = target { 1.0 } else { -1.0 };
-            results.sort_by(|(a, _), (b, _)| (sign * a.value).total_cmp(&(sign * b.value)));
-            let (worst, median) = (show(results[0].0.value), show(results[results.len() / 2].0.value));
-            results.retain(|(figure, _)| !figure.is_met());
-            let (label, met) = (if row == 0 { name.as_str() } else { "" }, setups.len() - results.len());
-            println!("| {label} | {figure} | {median} | {worst} | {target} | {met}/{} |", setups.len());
-            misses.extend(results.iter().map(|(missed, Setup { load, workers, latency, shape, .. })| {
-                let server = format!("{workers} workers, {:.0} ms, {shape:?}, load {load:.2}", latency * 1e3);
-                format!("{name}: {figure} = {} ({server})", show(missed.value))
-            }));
-        }
-    }
-    misses.iter().for_each(|miss| eprintln!("{miss}"));
-    Ok(misses.len())
+fn setup(seed: u64, arguments: &mut Arguments) -> Result<Setup> {
+    let load = arguments.opt_value_from_str("--load").context("--load takes a number")?.unwrap_or(1.0);
+    ensure!((0.001..=10.0).contains(&load), "--load must be from 0.001 to 10");
+    Ok(Setup { seed, load, ..Setup::default() })
 }
 
-fn show(value: f64) -> String {
-    match value {
-        f64::INFINITY => "never".into(),
-        _ if value.is_nan() => "none".into(),
-        _ if value.fract() == 0.0 => format!("{value:.0}"),
-        _ if value.abs() < 0.05 => "0".into(),
-        _ => format!("{value:.1}"),
+/// The one word that may be left once the options are taken.
+fn word(arguments: Arguments) -> Result<Option<String>> {
+    let mut rest: Vec<String> = arguments.finish().iter().map(|word| word.to_string_lossy().into()).collect();
+    ensure!(rest.len() <= 1 && !rest.concat().starts_with('-'), "unexpected arguments {rest:?}\n\n{USAGE}");
+    Ok(rest.pop())
+}
+
+fn rewrite_docs(command: &str, report: &Report) -> Result<()> {
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+    let (path, images) = (docs.join("simulation.md"), docs.join("images"));
+    let page = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
+    let page = report.replace_in(&page).with_context(|| format!("{} has no such table", path.display()))?;
+    fs::write(&path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    match command {
+        "drills" => plot::restart(&images.join("restart.svg")),
+        "scenarios" => plot::overload(&images.join("overload.svg")).and(plot::hedging(&images.join("hedging.svg"))),
+        _ => Ok(()),
     }
 }

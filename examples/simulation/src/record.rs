@@ -1,6 +1,7 @@
 //! What happened in a run, second by second.
 
 use std::ops::Range;
+use std::time::Duration;
 
 /// One second. A call belongs to the second in which it arrived, and an attempt to that in which it was sent.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -9,31 +10,52 @@ pub struct Second {
     pub offered: usize,
     /// The requests that reached the server.
     pub attempts: usize,
-    /// The calls that a bulkhead refused.
+    /// The calls that our bulkhead refused.
     pub shed: usize,
-    /// The milliseconds from arrival to answer of each call that succeeded, with every queue and retry.
+    /// The milliseconds from arrival to answer of each call that was served, with every queue and retry.
     pub latencies: Vec<f32>,
-    /// The bulkhead's limit at the start of the second, or 0.
+    /// The bulkhead's limit when the first call arrived, or 0.
     pub limit: u32,
 }
 
 /// A whole run.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     /// Its seconds, in order.
     pub seconds: Vec<Second>,
-    /// How often a circuit opened.
+    /// The calls that the best possible client would have served.
+    pub servable: f64,
+    /// The requests that were refused, never answered, or answered after their caller had left.
+    pub wasted: usize,
+    /// How often our circuit opened.
     pub openings: usize,
 }
 
 impl Second {
-    /// The calls that succeeded.
+    /// The calls that got the right answer, which may be "not found".
     pub fn served(&self) -> usize {
         self.latencies.len()
     }
 }
 
 impl Record {
+    /// Notes a request, which is wasted until it is answered.
+    pub(crate) fn sent(&mut self, now: Duration) {
+        self.wasted += 1;
+        if let Some(second) = self.seconds.get_mut(now.as_secs() as usize) {
+            second.attempts += 1;
+        }
+    }
+
+    pub(crate) fn answered(&mut self) {
+        self.wasted -= 1;
+    }
+
+    /// All of its seconds.
+    pub fn whole(&self) -> Range<usize> {
+        0..self.seconds.len()
+    }
+
     /// The sum of `count` over some seconds.
     pub fn sum(&self, span: Range<usize>, count: fn(&Second) -> usize) -> f64 {
         self.seconds[span].iter().map(count).sum::<usize>() as f64
@@ -52,14 +74,5 @@ impl Record {
         }
         let rank = ((latencies.len() - 1) as f64 * share).round() as usize;
         f64::from(*latencies.select_nth_unstable_by(rank, f32::total_cmp).1)
-    }
-
-    /// The seconds after `from` until 95% of the calls succeed in every second that is left. Infinite unless that
-    /// holds for the last ten.
-    pub fn recovery(&self, from: usize) -> f64 {
-        let after = &self.seconds[from..];
-        let bad = after.iter().rposition(|second| second.served() * 100 < second.offered * 95);
-        let seconds = bad.map_or(0, |last| last + 1);
-        if seconds + 10 > after.len() { f64::INFINITY } else { seconds as f64 }
     }
 }

@@ -1,14 +1,14 @@
-//! The scenarios, what is measured in each, and the targets.
+//! What the drills leave out: overload, hedging and rare errors, each with its own figures and targets.
 
 use std::fmt;
 use std::ops::Range;
-use std::time::Duration;
 
 use resilience::{Bulkhead, Circuit, Hedge, Policy, PolicyBuilder, Retry};
 
-use crate::client::{Client, World};
+use crate::client::{Client, untuned};
 use crate::record::{Record, Second};
-use crate::server::{Shape, Stage};
+use crate::seconds;
+use crate::world::{Capacity, Shape, Stage, Trouble, World};
 
 /// What every scenario is built from.
 #[derive(Clone, Copy, Debug)]
@@ -40,12 +40,14 @@ impl Setup {
     pub fn stage(&self, until: usize, utilisation: f64) -> Stage {
         let Self { load, workers, latency, shape, .. } = *self;
         let rate = load * utilisation * workers as f64 / latency;
-        Stage { until, rate, workers, queue: 200 * workers, latency, shape, stragglers: 0.0, errors: 0.0, hangs: false }
+        let (until, capacity) = (until as f64, Capacity::Workers(workers));
+        Stage { until, rate, capacity, longest_wait: 200.0 * latency, latency, shape, trouble: None }
     }
 
-    /// A world of these stages.
+    /// A world of these stages, in which every call has time to end.
     pub fn world(&self, stages: &[Stage]) -> World {
-        World { seed: self.seed, timeout: Duration::from_secs_f64(50.0 * self.latency), stages: stages.to_vec() }
+        let timeout = Some(50.0 * self.latency);
+        World { seed: self.seed, stages: stages.to_vec(), timeout, grace: 3600.0, ..World::default() }
     }
 }
 
@@ -92,7 +94,7 @@ impl fmt::Display for Target {
     }
 }
 
-type Measure = Box<dyn Fn(&Record) -> Vec<Figure>>;
+type Measure = Box<dyn Fn(&Record) -> Vec<Figure> + Sync>;
 
 /// A world, our policy for it, and how a run is judged.
 pub struct Scenario {
@@ -110,9 +112,9 @@ impl Scenario {
         name: &str,
         world: World,
         policy: PolicyBuilder,
-        measure: impl Fn(&Record) -> Vec<Figure> + 'static,
+        measure: impl Fn(&Record) -> Vec<Figure> + Sync + 'static,
     ) -> Self {
-        Self { name: name.into(), world, ours: Client::Resilience(policy.into(), 1), measure: Box::new(measure) }
+        Self { name: name.into(), world, ours: Client::Ours(policy.into(), 1), measure: Box::new(measure) }
     }
 
     /// The figures of a run.
@@ -130,51 +132,34 @@ fn figure(name: &'static str, value: f64, target: Target) -> Figure {
     Figure { name, value, target }
 }
 
-/// A circuit, retries and a bulkhead, with nothing set.
-pub fn defaults() -> PolicyBuilder {
-    Policy::builder("call").circuit(Circuit::new()).retry(Retry::new()).bulkhead(Bulkhead::new())
-}
-
 /// An adaptive bulkhead, with nothing else set.
 pub fn adaptive() -> PolicyBuilder {
     Policy::builder("call").bulkhead(Bulkhead::new().adaptive(true))
 }
 
-/// The server is dead for `seconds`, after long enough to fill the circuit's window with successes.
-pub fn outage(setup: Setup, seconds: usize, hangs: bool) -> Scenario {
-    let end = 40 + seconds;
-    let dead = Stage { errors: 1.0, hangs, ..setup.stage(end, NORMAL) };
-    let world = setup.world(&[setup.stage(40, NORMAL), dead, setup.stage(end + 50, NORMAL)]);
-    Scenario::new(&format!("Outage of {seconds} s"), world, defaults(), move |record| {
-        let reached = record.percent(40..end, |second| second.attempts);
-        vec![
-            figure("requests to the dead server, % of calls", reached, Target::Under(10.0)),
-            figure("seconds until 95% of calls succeed again", record.recovery(end), Target::AtMost(35.0)),
-        ]
-    })
-}
-
-/// Traffic triples for five seconds.
+/// Traffic triples for five seconds, with no bulkhead to keep the retries from holding the server down for good.
 pub fn spike(setup: Setup) -> Scenario {
     let world = setup.world(&[setup.stage(10, NORMAL), setup.stage(15, 3.0 * NORMAL), setup.stage(90, NORMAL)]);
-    Scenario::new("Spike of 5 s", world, defaults(), |record| {
+    let policy = Policy::builder("call").circuit(Circuit::new()).retry(Retry::new());
+    Scenario::new("Spike, no bulkhead", world, policy, |record| {
         vec![figure("calls served in the last 30 s, %", record.percent(60..90, Second::served), Target::AtLeast(95.0))]
     })
 }
 
 /// Three times the capacity for two minutes, and half of the workers go after the first.
 pub fn overload(setup: Setup) -> Scenario {
-    let halved = Stage { workers: setup.workers.div_ceil(2), ..setup.stage(130, 3.0) };
+    let halved = Stage { capacity: Capacity::Workers(setup.workers.div_ceil(2)), ..setup.stage(130, 3.0) };
     overloaded("3× overload, capacity halves", setup, &[setup.stage(10, 0.5), setup.stage(70, 3.0), halved], 10..130)
 }
 
 /// The adaptive bulkhead's targets, over the seconds `judged`, in which the server's latency must not change.
 pub fn overloaded(name: &str, setup: Setup, stages: &[Stage], judged: Range<usize>) -> Scenario {
-    let stage = |second: usize| Stage::at(stages, Duration::from_secs(second as u64));
-    let possible: f64 = judged.clone().map(stage).map(|stage| stage.capacity().min(stage.rate)).sum();
-    let idle = Stage { until: 10, rate: 1000.0, workers: 10_000, ..stage(judged.start) };
+    let world = setup.world(stages);
+    let stage = |second: usize| world.at(second as f64);
+    let possible: f64 = judged.clone().map(stage).map(|stage| stage.throughput().min(stage.rate)).sum();
+    let idle = Stage { until: 10.0, rate: 1000.0, capacity: Capacity::UNLIMITED, ..stage(judged.start) };
     let unloaded = setup.world(&[idle]).run(&Client::NoPolicy).quantile(0..10, 0.99);
-    Scenario::new(name, setup.world(stages), adaptive(), move |record| {
+    Scenario::new(name, world, adaptive(), move |record| {
         let goodput = 100.0 * record.sum(judged.clone(), Second::served) / possible;
         let p99 = record.quantile(judged.clone(), 0.99) / unloaded;
         vec![
@@ -195,11 +180,11 @@ pub fn unhindered(name: &str, setup: Setup, stages: &[Stage], judged: Range<usiz
 pub fn stragglers(setup: Setup) -> Scenario {
     let usual = setup.stage(60, 0.25);
     let p95 = setup.world(&[usual]).run(&Client::NoPolicy).quantile(0..60, 0.95);
-    let mut world = setup.world(&[Stage { stragglers: 0.02, ..usual }]);
+    let mut world = setup.world(&[Stage { trouble: Some(Trouble::Stragglers(0.02)), ..usual }]);
     // Long enough to let the stragglers finish.
-    world.timeout *= 50;
+    world.timeout = world.timeout.map(|limit| limit * 50.0);
     let unhedged = world.run(&Client::NoPolicy).quantile(0..60, 0.99);
-    let policy = Policy::builder("call").hedge(Hedge::new().after(Duration::from_secs_f64(1.25 * p95 / 1e3)));
+    let policy = Policy::builder("call").hedge(Hedge::new().after(seconds(1.25 * p95 / 1e3)));
     Scenario::new("2% of calls 50× slower", world, policy, move |record| {
         let extra = record.percent(0..60, |second| second.attempts) - 100.0;
         vec![
@@ -212,8 +197,8 @@ pub fn stragglers(setup: Setup) -> Scenario {
 /// One request in 100 fails, for an hour.
 pub fn healthy(setup: Setup, rate: f64) -> Scenario {
     let rate = rate * setup.load;
-    let world = setup.world(&[Stage { rate, errors: 0.01, ..setup.stage(3600, NORMAL) }]);
-    Scenario::new(&format!("1% errors for an hour, {rate} calls/s"), world, defaults(), |record| {
+    let world = setup.world(&[Stage { rate, trouble: Some(Trouble::Refusals(0.01)), ..setup.stage(3600, NORMAL) }]);
+    Scenario::new(&format!("1% errors for an hour, {rate} calls/s"), world, untuned(), |record| {
         vec![
             figure("times the circuit opened", record.openings as f64, Target::AtMost(0.0)),
             figure("calls served, %", record.percent(0..3600, Second::served), Target::AtLeast(99.9)),

@@ -1,10 +1,8 @@
 //! Our client alone, on many servers and in harder cases, to find where the targets stop holding.
 
-use resilience::{Circuit, Policy, PolicyBuilder, Retry};
-
 use crate::client::Client;
 use crate::scenario::{self, Scenario, Setup, overloaded, unhindered};
-use crate::server::{Shape, Stage};
+use crate::world::{Capacity, Shape, Stage, Trouble};
 
 /// Builds a scenario for a server.
 pub type Case = fn(Setup) -> Scenario;
@@ -23,19 +21,16 @@ pub fn setups(base: Setup) -> Vec<Setup> {
 
 /// The table's scenarios, and variations on them.
 pub const VARIATIONS: &[Case] = &[
-    |setup| scenario::outage(setup, 60, false),
-    |setup| named("Outage of 60 s, server hangs", scenario::outage(setup, 60, true)),
-    |setup| named("Outage of 65 to 75 s", scenario::outage(setup, 65 + (setup.seed % 11) as usize, false)),
     scenario::spike,
-    |setup| {
-        let policy = Policy::builder("call").circuit(Circuit::new()).retry(Retry::new());
-        named("Spike, no bulkhead", with(policy, 1, scenario::spike(setup)))
-    },
     scenario::stragglers,
     |setup| named("1% errors for an hour, about 1 call/s", scenario::healthy(setup, 1.0)),
     |setup| named("1% errors for an hour, about 10 calls/s", scenario::healthy(setup, 10.0)),
     scenario::overload,
-    |setup| named("3× overload from 4 processes", with(scenario::adaptive(), 4, scenario::overload(setup))),
+    |setup| {
+        let mut scenario = named("3× overload from 4 processes", scenario::overload(setup));
+        scenario.ours = Client::Ours(scenario::adaptive().into(), 4);
+        scenario
+    },
 ];
 
 /// What else an adaptive bulkhead has to cope with. A change is judged from 20 s after it, unless no call need suffer.
@@ -49,30 +44,42 @@ pub const ADAPTIVE: &[Case] = &[
         overloaded("Overloaded, latency falls to a third", setup, &[slow, setup.stage(100, 2.0)], 40..100)
     },
     |setup| {
-        let small = Stage { workers: setup.workers.div_ceil(4), ..setup.stage(20, 2.0) };
+        let small = Stage { capacity: Capacity::Workers(setup.workers.div_ceil(4)), ..setup.stage(20, 2.0) };
         overloaded("Overloaded, capacity quadruples", setup, &[small, setup.stage(100, 2.0)], 40..100)
     },
     |setup| {
-        overloaded("Server refuses its excess at once", setup, &[Stage { queue: 0, ..setup.stage(80, 3.0) }], 20..80)
+        overloaded(
+            "Server refuses its excess at once",
+            setup,
+            &[Stage { longest_wait: 0.0, ..setup.stage(80, 3.0) }],
+            20..80,
+        )
     },
     |setup| {
         let mut scenario = overloaded("Overloaded, tight timeout", setup, &[setup.stage(80, 3.0)], 20..80);
-        scenario.world.timeout /= 5;
+        scenario.world.timeout = Some(10.0 * setup.latency);
         scenario
     },
-    |setup| change("Overloaded, 20% errors begin", setup, Stage { errors: 0.2, ..setup.stage(100, 3.0) }),
+    |setup| {
+        change(
+            "Overloaded, 20% errors begin",
+            setup,
+            Stage { trouble: Some(Trouble::Refusals(0.2)), ..setup.stage(100, 3.0) },
+        )
+    },
     |setup| unhindered("Healthy", setup, &[setup.stage(60, 0.7)], 0..60),
     |setup| {
-        let slow = Stage { workers: 4 * setup.workers, latency: 4.0 * setup.latency, ..setup.stage(60, 0.2) };
+        let capacity = Capacity::Workers(4 * setup.workers);
+        let slow = Stage { capacity, latency: 4.0 * setup.latency, ..setup.stage(60, 0.2) };
         unhindered("Healthy, latency quadruples", setup, &[setup.stage(20, 0.2), slow], 0..60)
     },
     |setup| {
-        let flaky = Stage { errors: 0.3, ..setup.stage(100, 0.6) };
+        let flaky = Stage { trouble: Some(Trouble::Refusals(0.3)), ..setup.stage(100, 0.6) };
         unhindered("Healthy, 30% errors begin", setup, &[setup.stage(20, 0.6), flaky], 40..100)
     },
     |setup| unhindered("Overload ends", setup, &[setup.stage(20, 3.0), setup.stage(100, 0.6)], 40..100),
     |setup| {
-        let hung = Stage { errors: 1.0, hangs: true, ..setup.stage(40, 0.6) };
+        let hung = Stage { trouble: Some(Trouble::Hung), ..setup.stage(40, 0.6) };
         unhindered("Hung server recovers", setup, &[setup.stage(10, 0.6), hung, setup.stage(120, 0.6)], 60..120)
     },
 ];
@@ -83,10 +90,5 @@ fn change(name: &str, setup: Setup, after: Stage) -> Scenario {
 
 fn named(name: &str, mut scenario: Scenario) -> Scenario {
     scenario.name = name.into();
-    scenario
-}
-
-fn with(policy: PolicyBuilder, processes: usize, mut scenario: Scenario) -> Scenario {
-    scenario.ours = Client::Resilience(policy.into(), processes);
     scenario
 }

@@ -1,9 +1,10 @@
-//! The table's targets, on a few seeds. The traffic is lighter than the command's where that keeps a debug build quick.
+//! The scenarios' targets, on a few seeds. The traffic is lighter than the command's where that keeps a debug build quick.
 
+use resilience::{Policy, Retry};
 use simulation::client::Client;
 use simulation::scenario::{self, Scenario, Setup};
-use simulation::server::Shape;
 use simulation::sweep;
+use simulation::world::Shape;
 
 /// 250 calls a second of normal traffic.
 fn setups() -> impl Iterator<Item = Setup> {
@@ -29,15 +30,12 @@ fn small() -> Setup {
 }
 
 #[test]
-fn a_dead_server_is_spared_and_soon_used_again() {
-    setups().for_each(|setup| assert_met(scenario::outage(setup, 60, false)));
-    assert_missed(scenario::outage(small(), 60, false), Client::RetryLoop);
-}
-
-#[test]
-fn we_recover_from_a_spike_that_a_retry_loop_never_does() {
+fn retries_do_not_prolong_a_spike_even_without_a_bulkhead() {
     setups().for_each(|setup| assert_met(scenario::spike(setup)));
-    assert_missed(scenario::spike(small()), Client::RetryLoop);
+    assert_missed(
+        scenario::spike(small()),
+        Client::Ours(Policy::builder("call").retry(Retry::new().budget(false)).into(), 1),
+    );
 }
 
 #[test]
@@ -62,14 +60,4 @@ fn the_adaptive_bulkhead_copes_with_each_harder_case() {
     for case in sweep::ADAPTIVE {
         assert_met(case(Setup { seed: 21, workers: 12, latency: 0.06, ..Setup::default() }));
     }
-}
-
-#[test]
-fn a_seed_decides_the_whole_run() {
-    let run = |seed| {
-        let scenario = scenario::outage(Setup { seed, ..small() }, 60, false);
-        scenario.world.run(&scenario.ours)
-    };
-    assert!(run(1) == run(1));
-    assert!(run(1) != run(2));
 }
