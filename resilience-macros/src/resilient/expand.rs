@@ -15,7 +15,7 @@
 //! synchronous, so the result never lives across an await, and the body is pinned in place, so it is stored once.
 
 use proc_macro2::{Ident, Span, TokenStream};
-use quote::{quote, quote_spanned};
+use quote::{ToTokens, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::visit_mut::{self, VisitMut};
 use syn::{PathArguments, Result, Type};
@@ -113,7 +113,8 @@ impl Expansion<'_> {
         }
 
         let Replay { before_call, before_scope, before_attempt, in_body, after_attempt, after_scope, .. } = replay;
-        let [call, outcome, ended] = ["call", "outcome", "ended"].map(hidden);
+        let [call, outcome, ended, kept] = ["call", "outcome", "ended", "kept"].map(hidden);
+        let in_body = if retries { quote!(#kept.clear(); #in_body) } else { in_body };
         let (path, body) = (self.path(Span::call_site()), self.body(function, &capture, &in_body));
         let attempt = quote! {
             #before_scope
@@ -128,7 +129,14 @@ impl Expansion<'_> {
         let (returns, classify, reject) = (hidden("returns"), self.classify(), self.reject());
         let arguments = quote!(#returns.outcome(#outcome), #classify, #reject);
         let attempts = if retries {
-            quote!(loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments) { break #ended; } })
+            // Only `classify` can have a value retried, and the type of an `impl Trait` is not known here.
+            let keeps_values = self.options.classify.is_some()
+                && !mentions(&function.output.to_token_stream(), &Ident::new("impl", Span::call_site()));
+            let depth = if keeps_values { quote!(&&&) } else { quote!(&&) };
+            quote! {
+                let mut #kept = { use #path::dispatch::*; (#depth #returns).keeper() };
+                loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments, &mut #kept) { break #ended; } }
+            }
         } else {
             quote!(#attempt #call.settle_last(#arguments))
         };

@@ -14,13 +14,14 @@ use pin_project_lite::pin_project;
 pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::rejection::{FromRejection, Rejection};
+use crate::engine::{KeepError, KeepNothing, KeepResult};
 pub use crate::options::{Entry, Finding, Input, check_attribute, constant};
 pub use crate::registry::{Abilities, Site};
 pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
 
 /// The traits that generated code picks methods from.
 pub mod dispatch {
-    pub use super::{ByClone, ByNothing};
+    pub use super::{ByClone, ByNothing, KeepsError, KeepsNothing, KeepsResult};
     pub use crate::base::classify::dispatch::{
         FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing, ViaPointer, ViaPointerBound,
         ViaPointerSources, ViaReport, ViaSources,
@@ -89,6 +90,39 @@ impl<T, E> Returns<T, E> {
         result
     }
 }
+
+/// Picks where a call keeps its outcome while a retry is held back: the most that leaves its future `Send`.
+pub trait KeepsResult<T, E> {
+    /// Empty.
+    #[inline]
+    fn keeper(&self) -> KeepResult<T, E> {
+        KeepResult::default()
+    }
+}
+
+impl<T: Send, E: Send> KeepsResult<T, E> for &&Returns<T, E> {}
+
+/// As [`KeepsResult`].
+pub trait KeepsError<E> {
+    /// Empty.
+    #[inline]
+    fn keeper(&self) -> KeepError<E> {
+        KeepError::default()
+    }
+}
+
+impl<T, E: Send> KeepsError<E> for &Returns<T, E> {}
+
+/// As [`KeepsResult`].
+pub trait KeepsNothing {
+    /// Empty.
+    #[inline]
+    fn keeper(&self) -> KeepNothing {
+        KeepNothing
+    }
+}
+
+impl<T, E> KeepsNothing for Returns<T, E> {}
 
 /// What a fallback returns. It exists for its message.
 #[diagnostic::on_unimplemented(

@@ -54,13 +54,15 @@ pub enum Cause {
     ConsecutiveFailures,
     /// Only failures came for `outage_after`.
     Outage,
+    /// Attempts waited for `stall_after`, and none had an answer.
+    Stalled,
     /// Slow calls reached `slow_ratio`.
     SlowCalls,
     /// The break ended, and a probe was admitted.
     BreakEnded,
     /// A probe failed or was slow.
     ProbeFailed,
-    /// Every probe succeeded.
+    /// Every probe succeeded, or an attempt that had stalled was answered.
     ProbesSucceeded,
     /// It was forced, by hand or by `mode`.
     Forced,
@@ -79,6 +81,7 @@ impl Cause {
             Self::FailureCount => "failure_count",
             Self::ConsecutiveFailures => "consecutive_failures",
             Self::Outage => "outage",
+            Self::Stalled => "stalled",
             Self::SlowCalls => "slow_calls",
             Self::BreakEnded => "break_ended",
             Self::ProbeFailed => "probe_failed",
@@ -172,6 +175,12 @@ impl Event {
         !matches!(self, Self::StateChanged { .. } | Self::Reloaded { .. } | Self::ReloadFailed { .. })
     }
 
+    /// Whether it is a step within an outage, of which there can be several a second.
+    pub(crate) fn is_probing(&self) -> bool {
+        matches!(self, Self::StateChanged { cause: Cause::BreakEnded | Cause::ProbeFailed, .. })
+            || matches!(self, Self::StateChanged { from: CircuitState::HalfOpen, cause: Cause::Fleet, .. })
+    }
+
     /// What happens once per refused call is `TRACE`, so that an open circuit floods no log.
     fn trace(&self) {
         use tracing::{debug, info, trace, warn};
@@ -185,7 +194,7 @@ impl Event {
                     (*from, *to) == (CircuitState::Closed, CircuitState::Open) || *cause == Cause::ProbesSucceeded;
                 let subject = if *keyed { "the circuit of a key" } else { "circuit" };
                 let (from, to, cause) = (from.as_str(), to.as_str(), cause.as_str());
-                match (!keyed || is_edge, alarming) {
+                match (!self.is_probing() && (!keyed || is_edge), alarming) {
                     (false, _) => debug!(?circuit, from, to, cause, "{subject} is {to}"),
                     (true, true) => warn!(?circuit, from, to, cause, "{subject} is {to}"),
                     (true, false) => info!(?circuit, from, to, cause, "{subject} is {to}"),

@@ -65,6 +65,8 @@ pub(crate) struct Details {
     pub kind: RejectionKind,
     name: Arc<str>,
     retry_after: Option<Duration>,
+    /// Time ran out, but not because the dependency was slow.
+    pub is_excused: bool,
 }
 
 impl Rejection {
@@ -90,7 +92,16 @@ impl Rejection {
     }
 
     pub(crate) fn with_retry_after(kind: RejectionKind, name: Arc<str>, retry_after: Option<Duration>) -> Self {
-        Self(Details { kind, name, retry_after })
+        Self(Details { kind, name, retry_after, is_excused: false })
+    }
+
+    pub(crate) fn excused(mut self, is_excused: bool) -> Self {
+        self.0.is_excused = is_excused;
+        self
+    }
+
+    pub(crate) fn details(&self) -> &Details {
+        &self.0
     }
 
     /// The rejection in an error's source chain, however it is wrapped.
@@ -153,7 +164,7 @@ impl fmt::Display for Rejection {
 
 impl fmt::Debug for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { kind, name, retry_after } = &self.0;
+        let Details { kind, name, retry_after, .. } = &self.0;
         f.debug_struct("Rejection").field("kind", kind).field("name", name).field("retry_after", retry_after).finish()
     }
 }

@@ -81,7 +81,7 @@ impl Call {
     }
 
     #[inline(never)]
-    fn take_ticket(&mut self) -> Result<(), Blocked> {
+    pub(super) fn take_ticket(&mut self) -> Result<(), Blocked> {
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
         if self.attempt.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
             return Ok(());
@@ -90,7 +90,7 @@ impl Call {
         if context::holds_circuit(StateId::of(circuit)) && (self.attempt.number == 1 || !circuit.is_open()) {
             return Ok(());
         }
-        let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(clock::now()), Ok);
+        let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(self.history.has_probed, clock::now()), Ok);
         self.attempt.permits.ticket = ticket.ok();
         ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, retry_after))
     }
@@ -111,7 +111,12 @@ impl Call {
     #[inline(never)]
     fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
-        match bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker) {
+        let acquired = bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker);
+        if !matches!(acquired, Acquired::Slot(_)) && self.params.circuit().is_some() {
+            // The attempts that hold the slots may have stalled.
+            self.lazy_alarms().ring_due(clock::soon());
+        }
+        match acquired {
             Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
             Acquired::Queued(id, max_wait) => return Err(self.set_waiting(WaitOn::Slot(id), clock::now() + max_wait)),
             Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
@@ -121,7 +126,15 @@ impl Call {
 
     fn set_waiting(&mut self, on: WaitOn, until: Time) -> Blocked {
         self.attempt.state = State::Waiting(Wait { on, until });
+        self.history.has_queued |= !matches!(on, WaitOn::Backoff);
         Blocked::Waiting
+    }
+
+    /// Even a backoff of zero lets other tasks run.
+    pub(super) fn back_off(&mut self, until: Time, now: Time) -> Blocked {
+        self.attempt.retry_after = OptionalDuration::NONE;
+        let waiting = self.set_waiting(WaitOn::Backoff, until);
+        if now < until { waiting } else { Blocked::Yield }
     }
 
     /// When an attempt that is waiting has to look again, even if nothing wakes it.
@@ -135,8 +148,9 @@ impl Call {
         [Some(until), sooner, self.params.deadline].into_iter().flatten().min()
     }
 
-    fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> Blocked {
+    pub(super) fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> Blocked {
         (self.attempt.state, self.attempt.retry_after) = (State::Refused, OptionalDuration::new(retry_after));
+        self.attempt.is_excused = kind.is_timeout();
         Blocked::Refused(kind)
     }
 
@@ -181,11 +195,7 @@ impl Call {
     fn resume(&mut self, waker: &Waker) -> Result<(), Blocked> {
         let now = clock::now();
         match self.attempt.state {
-            State::Planned(until) => {
-                // Even a backoff of zero lets other tasks run.
-                let waiting = self.set_waiting(WaitOn::Backoff, until);
-                return Err(if now < until { waiting } else { Blocked::Yield });
-            }
+            State::Planned(until) => return Err(self.back_off(until, now)),
             State::Waiting(wait) => self.check_wait(wait, now, waker)?,
             State::Delayed(timing, until) => return self.inject(timing, until, now),
             // Polled after its end. Whatever that is meant to do, it must not run the body again.
@@ -194,6 +204,10 @@ impl Call {
         // Time has passed: the deadline may have too, and the circuit may have opened.
         if self.params.is_past_deadline(now) {
             return Err(self.refuse(DeadlineExceeded, None));
+        }
+        if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff, .. })) && self.plan().retry.is_some()
+        {
+            self.clear_retry(now)?;
         }
         self.take_permits(Some(waker))?;
         self.start(Some(now))
@@ -218,7 +232,7 @@ impl Call {
                 }
                 (BulkheadFull, wait.on)
             }
-            (WaitOn::Backoff, ..) if now < wait.until => return Err(Blocked::Waiting),
+            (WaitOn::Backoff, ..) if now < wait.until && !params.is_past_deadline(now) => return Err(Blocked::Waiting),
             _ => return Ok(()),
         };
         match params.cutoff(Some(wait.until), kind) {
@@ -236,7 +250,7 @@ impl Call {
         if now < until {
             self.attempt.state = State::Delayed(timing, until);
             return Err(match self.params.cutoff(timing.times_out, TimedOut) {
-                Some(cutoff) if now >= cutoff.at => Blocked::Refused(cutoff.limit),
+                Some(cutoff) if now >= cutoff.at => Blocked::Refused(self.time_out(cutoff)),
                 _ => Blocked::Waiting,
             });
         }

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use super::call::Params;
 use super::context::Notes;
+use super::retry::Grant;
+use super::stall::Watch;
 use crate::base::classify::Health;
 use crate::mechanism::bulkhead::{Measurement, Slot};
 use crate::mechanism::circuit::{Sample, Ticket};
@@ -20,6 +22,12 @@ pub(super) struct Attempt {
     pub permits: Permits,
     /// When it might be admitted, if it was refused.
     pub retry_after: OptionalDuration,
+    /// It has run out of time, but not through the dependency's fault.
+    pub is_excused: bool,
+    /// `None` for a retry that is held back, and for what is no retry.
+    pub grant: Option<Grant>,
+    /// Only under a circuit, once its body has had to wait.
+    pub watch: Option<Watch>,
 }
 
 #[derive(Clone, Copy)]
@@ -74,7 +82,16 @@ pub(super) struct Permits {
 impl Attempt {
     #[inline]
     pub fn new(number: u32, state: State) -> Self {
-        Self { number, state, in_body: false, permits: Permits::default(), retry_after: OptionalDuration::NONE }
+        Self {
+            number,
+            state,
+            in_body: false,
+            permits: Permits::default(),
+            retry_after: OptionalDuration::NONE,
+            is_excused: false,
+            grant: None,
+            watch: None,
+        }
     }
 
     #[inline]
@@ -105,11 +122,16 @@ impl Attempt {
     }
 
     /// Tells the circuit how it went, unless the ticket has been handed in already.
-    #[inline(always)]
     pub fn hand_in_ticket(&mut self, params: &Params, health: Health) {
+        self.hand_in_ticket_by(params, health, clock::soon);
+    }
+
+    /// `soon` gives [`clock::soon`], which the caller may have read already.
+    #[inline(always)]
+    pub fn hand_in_ticket_by(&mut self, params: &Params, health: Health, soon: impl FnOnce() -> Time) {
         let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), params.circuit()) else { return };
-        let plain_success = health == Health::Success && !ticket.is_timed();
-        if !(plain_success && circuit.count_success(ticket, Stripe::current(), clock::soon())) {
+        let plain_success = health.is_answer() && !ticket.is_timed();
+        if !(plain_success && circuit.count_success(ticket, Stripe::current(), soon())) {
             self.report(params, ticket, health, health != Health::Unknown);
         }
     }
@@ -119,7 +141,10 @@ impl Attempt {
         let Some(circuit) = params.circuit() else { return };
         let timed = may_be_slow && ticket.is_timed();
         let slow = timed && self.span().is_some_and(|(started, ended)| circuit.is_slow(ended.since(started)));
-        circuit.record(ticket, Sample { health, slow }, Stripe::current(), clock::now);
+        let Timing { started, times_out } = self.timing();
+        let timed_out_from = started.filter(|_| times_out.is_some_and(|times_out| clock::now() >= times_out));
+        let is_repeat = self.number > 1 && !ticket.is_per_call();
+        circuit.record(ticket, Sample { health, slow, is_repeat, timed_out_from }, Stripe::current(), clock::now);
     }
 
     /// Settles the tokens and frees the slot. `overloaded` is what it showed of the dependency, if it showed anything.
@@ -133,7 +158,13 @@ impl Attempt {
         }
         if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), params.bulkhead()) {
             let measurement = if slot == Slot::MEASURED { self.measure(overloaded) } else { None };
-            bulkhead.release(slot, self.permits.notes.lent_as.take(), Stripe::current(), measurement);
+            bulkhead.release(
+                slot,
+                self.permits.notes.lent_as.take(),
+                Stripe::current(),
+                overloaded == Some(false),
+                measurement,
+            );
         }
         self.state = State::Done;
     }

@@ -13,6 +13,7 @@ use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counter;
 use crate::mechanism::rate_limit::RateLimiter;
+use crate::mechanism::retry::KeyTag;
 use crate::runtime::clock::{self, OptionalDuration, Time};
 
 /// One call under a policy. Dropping it releases its attempt's permits, so it is declared to outlive the body's future.
@@ -31,7 +32,7 @@ pub(super) struct Params {
     pub deadline: Option<Time>,
     /// The tokens that each attempt takes.
     pub cost: u32,
-    pub repeat: Repeat,
+    repeat: Repeat,
     pub has_fallback: bool,
     /// A success does not end the call, since the rest of its result is still to come.
     pub streaming: bool,
@@ -44,12 +45,20 @@ pub(super) struct History {
     pub last_backoff: OptionalDuration,
     /// When a hedge was last started or skipped.
     pub last_hedge: Option<Time>,
-    /// The retries or hedges so far.
+    /// The retries or hedges so far, with the retries that were held back.
     pub extra_attempts: u32,
     /// It can no longer be a first-try success, and has been counted as such.
     pub left_fast_path: bool,
     /// The last attempt that ran was a failure.
     pub last_failed: bool,
+    /// It has failed as a probe, or been cut short to make way for one.
+    pub has_probed: bool,
+    /// It has waited for tokens or a slot.
+    pub has_queued: bool,
+    /// Its driver can keep the last outcome, so a retry can be held back.
+    pub can_hold_back: bool,
+    /// Its attempts that were cut short as stalled.
+    pub cuts: u8,
     /// A verdict has had a *hint*: a wait that the server asked for.
     pub hinted: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
@@ -188,6 +197,17 @@ impl Params {
     #[inline]
     pub fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
         Some(self.plan.states.bulkhead.as_ref()?.state(self.keyed.as_ref().map(|keyed| &keyed.bulkhead)))
+    }
+
+    #[inline]
+    pub fn key_tag(&self) -> Option<KeyTag> {
+        self.keyed.as_ref()?.tag
+    }
+
+    /// The stricter of the caller's word and the policy's.
+    pub fn repeat(&self) -> Repeat {
+        let is_idempotent = self.plan.retry.as_ref().is_none_or(|retry| retry.idempotent);
+        self.repeat.max(if is_idempotent { Repeat::Always } else { Repeat::IfNotSent })
     }
 
     /// The deadline, unless `limit` comes sooner.

@@ -19,6 +19,17 @@ pub(crate) enum Repeat {
 pub(super) enum Trigger {
     Ended(Verdict),
     HedgeDue,
+    /// A backoff is over, and the budget or the circuit has stopped the retry.
+    HeldBack(StopReason),
+}
+
+/// What the circuit would say to another attempt.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Gate {
+    Admits,
+    /// It is in a break that ends within the rest of the backoff.
+    AdmitsLater,
+    Blocks,
 }
 
 /// What bears on another attempt.
@@ -27,8 +38,10 @@ pub(super) struct Facts {
     /// How many more retries or hedges `max` allows.
     pub attempts_left: u32,
     pub repeat: Repeat,
-    pub circuit_blocks: bool,
+    pub circuit: Gate,
     pub budget_left: bool,
+    /// Whether the call can wait without a retry being sure to follow.
+    pub can_hold_back: bool,
     /// The backoff, which is zero for a hedge. `None` if the server has asked for a longer wait than there can be.
     pub wait: Option<Duration>,
     pub now: Time,
@@ -38,6 +51,8 @@ pub(super) struct Facts {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
     StartAfter(Duration),
+    /// Keep the outcome, and ask again after this wait.
+    HoldBack(Duration),
     /// Start nothing, and leave the result to the attempts that are still running.
     AwaitOthers,
     /// End the call with this outcome. There is a reason if the outcome could have been retried.
@@ -54,24 +69,31 @@ pub(super) fn decide(trigger: Trigger, others_running: bool, facts: impl FnOnce(
         Trigger::Ended(verdict) if verdict.is_refusal() => return stop(None),
         Trigger::Ended(_) => return Next::Finish(None),
         Trigger::HedgeDue => false,
+        Trigger::HeldBack(_) => true,
     };
     let Some(facts) = facts() else { return stop(None) };
     let may_repeat = facts.repeat == Repeat::Always || (facts.repeat == Repeat::IfNotSent && not_sent);
+    let (exhausted, can_hold_back) = match trigger {
+        Trigger::HeldBack(reason) => (reason, true),
+        _ => (StopReason::Exhausted, facts.can_hold_back),
+    };
     stop(Some(match facts.wait {
-        _ if facts.attempts_left == 0 => StopReason::Exhausted,
+        _ if facts.attempts_left == 0 => exhausted,
         _ if !may_repeat => StopReason::NotRepeatable,
-        _ if facts.circuit_blocks => StopReason::CircuitOpen,
-        _ if !facts.budget_left => StopReason::Budget,
+        _ if facts.circuit == Gate::Blocks => StopReason::CircuitOpen,
+        _ if facts.circuit == Gate::AdmitsLater && !can_hold_back => StopReason::CircuitOpen,
+        _ if !facts.budget_left && !can_hold_back => StopReason::Budget,
         None => StopReason::Hint,
         Some(wait) if facts.deadline.is_some_and(|deadline| facts.now + wait >= deadline) => StopReason::Deadline,
-        Some(wait) => return Next::StartAfter(wait),
+        Some(wait) if facts.circuit == Gate::Admits && facts.budget_left => return Next::StartAfter(wait),
+        Some(wait) => return Next::HoldBack(wait),
     }))
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Next::{AwaitOthers, Finish, StartAfter};
-    use super::Trigger::{Ended, HedgeDue};
+    use super::Next::{AwaitOthers, Finish, HoldBack, StartAfter};
+    use super::Trigger::{Ended, HedgeDue, HeldBack};
     use super::*;
 
     const WAIT: Duration = Duration::from_millis(100);
@@ -79,8 +101,9 @@ mod tests {
     const CLEAR: Facts = Facts {
         attempts_left: 1,
         repeat: Repeat::Always,
-        circuit_blocks: false,
+        circuit: Gate::Admits,
         budget_left: true,
+        can_hold_back: false,
         wait: Some(WAIT),
         now: Time::MIN,
         deadline: None,
@@ -114,7 +137,7 @@ mod tests {
             (|facts| facts.deadline = Some(facts.now + WAIT), StopReason::Deadline),
             (|facts| facts.wait = None, StopReason::Hint),
             (|facts| facts.budget_left = false, StopReason::Budget),
-            (|facts| facts.circuit_blocks = true, StopReason::CircuitOpen),
+            (|facts| facts.circuit = Gate::Blocks, StopReason::CircuitOpen),
             (|facts| facts.repeat = Repeat::Never, StopReason::NotRepeatable),
             (|facts| facts.attempts_left = 0, StopReason::Exhausted),
         ];
@@ -126,6 +149,22 @@ mod tests {
             for (trigger, facts) in [(FAILED, alone), (FAILED, together), (HedgeDue, alone)] {
                 assert_eq!(next(trigger, Some(facts)), [Finish(Some(reason)), AwaitOthers]);
             }
+        }
+    }
+
+    #[test]
+    fn the_budget_or_a_short_break_holds_back_the_retry_of_a_call_that_can_wait() {
+        for (facts, reason) in [
+            (Facts { budget_left: false, ..CLEAR }, StopReason::Budget),
+            (Facts { circuit: Gate::AdmitsLater, ..CLEAR }, StopReason::CircuitOpen),
+        ] {
+            let patient = Facts { can_hold_back: true, ..facts };
+            assert_eq!(next(FAILED, Some(facts))[0], Finish(Some(reason)));
+            assert_eq!(next(FAILED, Some(patient))[0], HoldBack(WAIT));
+            assert_eq!(next(HeldBack(reason), Some(facts))[0], HoldBack(WAIT));
+            assert_eq!(next(HeldBack(reason), Some(Facts { attempts_left: 0, ..facts }))[0], Finish(Some(reason)));
+            let blocked = Facts { circuit: Gate::Blocks, ..patient };
+            assert_eq!(next(FAILED, Some(blocked))[0], Finish(Some(StopReason::CircuitOpen)));
         }
     }
 

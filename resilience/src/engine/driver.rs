@@ -11,6 +11,7 @@ use pin_project_lite::pin_project;
 use super::admit::Blocked;
 use super::call::Call;
 use super::hedge::Hedges;
+use super::keeper::{KeepNothing, Keeper};
 use super::settle::Ended;
 use crate::base::classify::Verdict;
 use crate::base::rejection::{Rejection, RejectionKind};
@@ -46,8 +47,11 @@ impl Call {
         if let Poll::Ready(output) = self.enter(times_out, || body(cx)) {
             return Poll::Ready(Ok(output));
         }
-        let Some(cutoff) = self.params.cutoff(times_out, RejectionKind::TimedOut) else { return Poll::Pending };
-        sleep_until(cutoff.at, cx).map(|()| Err(cutoff.limit))
+        match self.params.cutoff(times_out, RejectionKind::TimedOut) {
+            Some(cutoff) if sleep_until(cutoff.at, cx).is_ready() => Poll::Ready(Err(self.time_out(cutoff))),
+            _ if self.watch_for_stall(cx.waker()) => Poll::Ready(Err(RejectionKind::TimedOut)),
+            _ => Poll::Pending,
+        }
     }
 
     /// Polls an attempt whose body is made only once it is admitted, and is dropped as soon as it has an outcome.
@@ -89,15 +93,16 @@ impl<F: Future> Future for AttemptFuture<'_, F> {
 
 pin_project! {
     /// All the attempts of one call. The body comes first, to be dropped before the permits are.
-    pub(crate) struct Attempts<Fut> {
+    pub(crate) struct Attempts<Fut, K> {
         #[pin]
         body: Option<Fut>,
+        kept: K,
         hedges: Hedges<Fut>,
         timer: Timer,
         call: Call,
     }
 
-    impl<Fut> PinnedDrop for Attempts<Fut> {
+    impl<Fut, K> PinnedDrop for Attempts<Fut, K> {
         #[inline]
         fn drop(this: Pin<&mut Self>) {
             let this = this.project();
@@ -108,11 +113,11 @@ pin_project! {
     }
 }
 
-impl<Fut> Attempts<Fut> {
+impl<Fut, K: Default> Attempts<Fut, K> {
     /// `body` is the first attempt's future, if that exists already.
     #[inline]
     pub fn new(call: Call, body: Option<Fut>) -> Self {
-        Self { body, hedges: Hedges::default(), timer: Timer::default(), call }
+        Self { body, kept: K::default(), hedges: Hedges::default(), timer: Timer::default(), call }
     }
 
     #[inline]
@@ -125,7 +130,7 @@ impl<Fut> Attempts<Fut> {
     }
 }
 
-impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
+impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K> {
     #[inline]
     pub fn poll(
         self: Pin<&mut Self>,
@@ -141,8 +146,12 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Attempts<Fut> {
         }
         loop {
             let sleep_until = |time, cx: &mut Context<'_>| this.timer.poll_until(time, cx);
+            let mut make = || {
+                this.kept.take();
+                make()
+            };
             let outcome = ready!(this.call.poll_operation(cx, sleep_until, this.body.as_mut(), &mut make));
-            if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject) {
+            if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject, this.kept) {
                 return Poll::Ready(ended);
             }
         }
@@ -171,7 +180,7 @@ pin_project! {
     /// The future of [`Call::run`]. An `async fn` would hold the call twice.
     pub struct CallFuture<Fut, M, C, R> {
         #[pin]
-        attempts: Attempts<Fut>,
+        attempts: Attempts<Fut, KeepNothing>,
         make: M,
         classify: C,
         reject: R,

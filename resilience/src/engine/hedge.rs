@@ -135,15 +135,14 @@ impl Call {
         let hedge = self.plan().hedge.as_ref()?;
         let may = self.history.extra_attempts < hedge.max && !self.history.hinted;
         let last = self.history.last_hedge.or(self.attempt.timing().started)?;
-        last.after(hedge.after.filter(|_| may && self.params.repeat == Repeat::Always))
+        last.after(hedge.after.filter(|_| may && self.params.repeat() == Repeat::Always))
     }
 
     /// The hedge that is due, unless it has to be skipped.
     fn start_hedge(&mut self) -> Option<Attempt> {
         self.leave_fast_path();
         self.history.last_hedge = Some(clock::now());
-        let budget_left = self.plan().balance().is_none_or(|balance| balance >= 1.0);
-        let Next::StartAfter(wait) = decide(Trigger::HedgeDue, true, || self.facts(None, budget_left)) else {
+        let Next::StartAfter(wait) = decide(Trigger::HedgeDue, true, || self.facts(None)) else {
             return None;
         };
         let mut hedge = self.next_attempt(wait);
@@ -158,7 +157,7 @@ impl Call {
         match self.end_attempt(classified, others_running) {
             Next::Finish(_) => true,
             Next::AwaitOthers => false,
-            Next::StartAfter(_) => {
+            Next::StartAfter(_) | Next::HoldBack(_) => {
                 self.history.last_hedge = Some(clock::now());
                 let per_call_ticket = self.attempt.permits.ticket.filter(|_| !others_running);
                 let is_over = !self.reserve_permits() && !others_running;

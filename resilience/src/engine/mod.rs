@@ -12,19 +12,24 @@
 //! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
 //!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
+//! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
 
 mod admit;
 mod attempt;
+mod blame;
 mod call;
 mod context;
 mod decide;
 mod driver;
 mod hedge;
+mod keeper;
 #[cfg(test)]
 mod models;
 mod plan;
 mod plan_cell;
+mod retry;
 mod settle;
+mod stall;
 mod stream;
 
 pub use call::Call;
@@ -33,6 +38,7 @@ pub(crate) use context::within;
 pub use context::{attempt, remaining, settle_cost};
 pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
+pub use keeper::{KeepError, KeepNothing, KeepResult};
 pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]

@@ -12,7 +12,8 @@ use crate::mechanism::counters::Counters;
 use crate::mechanism::keyed::{Choice, Keyed, State};
 use crate::mechanism::latency::Histogram;
 use crate::mechanism::rate_limit::RateLimiter;
-use crate::mechanism::retry::{Allowance, Budget};
+use crate::mechanism::retry::{Allowance, AnsweringKeys, Budget, KeyTag, Traffic};
+use crate::mechanism::slowest_answer::SlowestAnswer;
 use crate::options::{
     ChaosSettings, Group, HedgeSettings, HttpSettings, Options, PolicySettings, RetrySettings, StreamSettings,
 };
@@ -26,7 +27,10 @@ pub(crate) struct PolicyState {
     pub counters: Counters,
     /// Set once the registry measures latency.
     pub latency: OnceLock<Box<Histogram>>,
+    pub slowest_answer: SlowestAnswer,
     pub budget: Budget,
+    pub answering_keys: AnsweringKeys,
+    pub answering_budget: Budget,
     pub context: Arc<RegistryContext>,
 }
 
@@ -36,9 +40,16 @@ impl PolicyState {
             name: name.into(),
             counters: Counters::new(),
             latency: OnceLock::new(),
+            slowest_answer: SlowestAnswer::default(),
             budget: Budget::default(),
+            answering_keys: AnsweringKeys::default(),
+            answering_budget: Budget::default(),
             context: context.clone(),
         }
+    }
+
+    pub(super) fn traffic(&self) -> Traffic {
+        Traffic { calls: self.counters.calls(), answers: self.counters.answers(), now: clock::now() }
     }
 }
 
@@ -90,6 +101,8 @@ pub(super) struct KeyStates {
     pub circuit: Choice<CircuitBreaker>,
     pub rate_limit: Choice<RateLimiter>,
     pub bulkhead: Choice<ConcurrencyLimiter>,
+    /// Only if retries have a budget.
+    pub tag: Option<KeyTag>,
 }
 
 #[derive(Clone)]
@@ -116,8 +129,8 @@ impl Plan {
         let policy = PolicySettings::read(options);
         let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
         let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
-        let budget = retry.as_ref().map(|retry| (retry.budget, retry.max));
-        let budget = budget.or(hedge.as_ref().map(|hedge| (hedge.budget, hedge.max)));
+        let allowance = (retry.as_ref().and_then(|retry| Some(Allowance::new(retry.budget?, retry.max))))
+            .or(hedge.as_ref().and_then(|hedge| Some(Allowance::new(hedge.budget?, hedge.max))));
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
         let timed = policy.timeout.or(policy.deadline).is_some();
         let measured = policy_state.context.measures_latency.load(Ordering::SeqCst);
@@ -128,7 +141,7 @@ impl Plan {
         Self {
             policy_state,
             states,
-            allowance: budget.and_then(|(per_call, max)| Some(Allowance::new(per_call?, max))),
+            allowance,
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
             needs_clock,
@@ -152,6 +165,7 @@ impl Plan {
             circuit: choose(&self.states.circuit, key, self.policy.max_keys),
             rate_limit: choose(&self.states.rate_limit, key, self.policy.max_keys),
             bulkhead: choose(&self.states.bulkhead, key, self.policy.max_keys),
+            tag: (self.retry.is_some() && self.allowance.is_some()).then(|| KeyTag::of(key.hash)),
         }
     }
 
@@ -176,7 +190,7 @@ impl Plan {
 
     /// The balance of the budget, if there is one.
     pub fn balance(&self) -> Option<f64> {
-        Some(self.policy_state.budget.balance(self.allowance?, self.policy_state.counters.calls(), clock::now()))
+        Some(self.policy_state.budget.balance(self.allowance?, self.policy_state.traffic()))
     }
 
     /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.

@@ -87,7 +87,8 @@ impl PlanCell {
     pub fn replace(&self, plan: Plan) {
         let mut current = self.plan.lock();
         if let Some(allowance) = current.allowance {
-            current.policy_state.budget.pay_in(allowance, current.policy_state.counters.calls());
+            let PolicyState { budget, answering_budget, counters, .. } = &*current.policy_state;
+            [budget, answering_budget].into_iter().for_each(|budget| budget.pay_in(allowance, counters.calls()));
         }
         *current = plan;
         let retired = self.version.swap(next_version(), Ordering::Relaxed);

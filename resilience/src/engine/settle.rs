@@ -4,15 +4,18 @@ use std::time::Duration;
 
 use super::attempt::{Attempt, State};
 use super::call::Call;
-use super::decide::{Facts, Next, Repeat, Trigger, decide};
+use super::decide::{Facts, Gate, Next, Trigger, decide};
+use super::keeper::{Keeper, Kept};
 use crate::base::classify::{Health, Verdict};
 use crate::base::event::Event;
 use crate::base::rejection::{Rejection, RejectionKind};
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::Counter;
-use crate::mechanism::retry;
-use crate::options::DEFAULT_MAX_DELAY;
-use crate::runtime::clock::{self, OptionalDuration};
+use crate::mechanism::retry::{self, Permission};
+use crate::runtime::clock::{self, OptionalDuration, Time};
+
+/// A longer hint is more likely a mistake than a plan.
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// The body's result, or why there is none.
 pub(crate) type Outcome<T, E> = Result<Result<T, E>, RejectionKind>;
@@ -65,13 +68,31 @@ impl Call {
         outcome: Outcome<T, E>,
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
+        keeper: &mut impl Keeper<T, E>,
     ) -> Option<Ended<T, E>> {
         let classified = self.classify(&outcome, classify);
-        if !self.succeed_at_first_try(classified) {
-            let others_running = false;
-            let Next::Finish(_) = self.end_attempt(classified, others_running) else { return None };
+        if self.succeed_at_first_try(classified) {
+            return Some(self.make_result(outcome, classified, reject));
         }
+        let Kept(outcome, classified) = self.settle_other(Kept(outcome, classified), keeper)?;
         Some(self.make_result(outcome, classified, reject))
+    }
+
+    /// Returns the outcome that ends the call, if one does.
+    #[inline]
+    fn settle_other<T, E>(&mut self, latest: Kept<T, E>, keeper: &mut impl Keeper<T, E>) -> Option<Kept<T, E>> {
+        if let Some(earlier) = keeper.take() {
+            self.finish_with_earlier(earlier.1);
+            return Some(earlier);
+        }
+        self.history.can_hold_back = keeper.can_keep(&latest.0);
+        let others_running = false;
+        match self.end_attempt(latest.1, others_running) {
+            Next::Finish(_) => return Some(latest),
+            Next::HoldBack(_) => keeper.keep(latest),
+            Next::StartAfter(_) | Next::AwaitOthers => {}
+        }
+        None
     }
 
     /// As [`settle`](Self::settle), for a caller that cannot make another attempt.
@@ -105,7 +126,9 @@ impl Call {
     pub(super) fn classify_rejection(&self, kind: RejectionKind) -> Classified {
         let verdict = match kind {
             _ if !self.attempt.has_started() || self.history.caller_is_slow => Verdict::refused(),
+            RejectionKind::DeadlineExceeded if self.attempt.is_excused => Verdict::refused(),
             RejectionKind::DeadlineExceeded => Verdict::fatal(),
+            _ if self.attempt.is_excused => Verdict::conflict(),
             _ => Verdict::transient(),
         };
         Classified { verdict, rejection: Some(kind), is_error: true }
@@ -117,7 +140,8 @@ impl Call {
         if !verdict.is_success() || verdict.hint.is_some() || self.history.left_fast_path || self.params.streaming {
             return false;
         }
-        self.attempt.hand_in_ticket(&self.params, Health::Success);
+        let soon = self.note_answer();
+        self.attempt.hand_in_ticket_by(&self.params, Health::Success, || soon.unwrap_or_else(clock::soon));
         self.attempt.release(&self.params, Some(false));
         self.count_end(Counter::FirstTrySuccess);
         true
@@ -133,11 +157,18 @@ impl Call {
         self.record(classified);
         let lost = others_running && verdict.is_refusal() && self.attempt.has_started();
         let failed = verdict.is_retryable() || verdict.health() == Health::Failure;
-        let budget_left = (failed || lost) && self.charge_budget(&self.attempt);
+        if failed || lost {
+            self.charge_budget(self.attempt.number);
+        }
 
-        let next = decide(Trigger::Ended(verdict), others_running, || self.facts(verdict.hint, budget_left));
+        let next = decide(Trigger::Ended(verdict), others_running, || self.facts(verdict.hint));
         match next {
-            Next::StartAfter(wait) => self.plan_next_attempt(classified, wait),
+            Next::StartAfter(wait) | Next::HoldBack(wait) => {
+                self.plan_next_attempt(classified, wait);
+                if next == Next::StartAfter(wait) && self.plan().retry.is_some() {
+                    self.grant_retry(wait);
+                }
+            }
             Next::AwaitOthers => {
                 self.attempt.hand_in_ticket(&self.params, Health::Unknown);
                 self.attempt.release(&self.params, classified.overloaded());
@@ -164,6 +195,14 @@ impl Call {
         let begins = self.params.streaming && is_running && verdict.is_success() && !is_error;
         if begins {
             self.heed_hint(verdict);
+            self.count(Counter::OtherAnswer);
+            self.note_answer();
+            self.end_grant();
+            // Other calls must not wait for the end of a probe that flows.
+            if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
+                self.attempt.hand_in_ticket(&self.params, Health::Success);
+                self.attempt.permits.ticket = self.params.circuit().and_then(|circuit| circuit.admit_if_clear());
+            }
             self.attempt.state = State::Streaming(self.attempt.span());
         }
         begins
@@ -182,13 +221,36 @@ impl Call {
         }
         if self.attempt.has_started() {
             self.count(Counter::Attempt);
-            self.history.last_failed = verdict.health() == Health::Failure;
+            self.history.last_failed = verdict.is_failure();
+            self.history.has_probed |=
+                verdict.is_failure() && self.attempt.permits.ticket.is_some_and(Ticket::is_probe);
         }
+        if verdict.health().is_answer() && !matches!(self.attempt.state, State::Streaming(_)) {
+            self.count(Counter::OtherAnswer);
+            self.note_answer();
+        }
+        self.end_grant();
         // Under `counts = "calls"` the ticket goes on to the next attempt, and the last hands it in.
         if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.attempt.hand_in_ticket(&self.params, verdict.health());
         }
+        match self.attempt.watch.take() {
+            Some(watch) if rejection.is_some() && verdict.is_failure() => self.end_watch_unanswered(watch),
+            Some(watch) => self.end_watch(watch),
+            None => {}
+        }
         self.heed_hint(verdict);
+    }
+
+    /// Notes how long the answer took, and for which key. Returns [`clock::soon`] if that took reading it.
+    #[inline(always)]
+    fn note_answer(&mut self) -> Option<Time> {
+        if let Some(key) = self.params.key_tag() {
+            self.plan().policy_state.answering_keys.note_answer(key);
+        }
+        let (watch, soon) = (self.attempt.watch.take()?, clock::soon());
+        self.end_watch_with_answer(watch, soon);
+        Some(soon)
     }
 
     /// Pauses the rate limit for as long as the server asks.
@@ -196,60 +258,70 @@ impl Call {
         let Some(hint) = verdict.hint else { return };
         self.history.hinted = true;
         if let Some(limit) = self.params.rate_limit() {
-            limit.pause(hint.min(self.plan().retry.as_ref().map_or(DEFAULT_MAX_DELAY, |retry| retry.max_delay)));
+            limit.pause(hint.min(LONGEST_PAUSE));
         }
     }
 
-    /// Tells the budget of an attempt that did not help, and says whether it allows another.
-    fn charge_budget(&self, attempt: &Attempt) -> bool {
-        let (policy, is_extra) = (&self.plan().policy_state, attempt.number > 1);
-        let charge = |allowance| policy.budget.fail(allowance, is_extra, policy.counters.calls(), clock::now());
-        self.plan().allowance.is_none_or(charge)
-    }
-
-    pub(super) fn facts(&self, hint: Option<Duration>, budget_left: bool) -> Option<Facts> {
-        let Self { params, history, attempt } = self;
-        let (max, repeat, circuit_blocks, wait) = match (&params.plan.retry, &params.plan.hedge) {
+    pub(super) fn facts(&self, hint: Option<Duration>) -> Option<Facts> {
+        let (Self { params, history, .. }, now) = (self, clock::now());
+        let (step, deadline) = (history.extra_attempts.saturating_add(1), params.last_moment());
+        let (max, circuit, budget_left, wait) = match (&params.plan.retry, &params.plan.hedge) {
             (Some(retry), _) => {
-                let last = history.last_backoff.get().unwrap_or_default();
-                let wait = retry::wait(retry, attempt.number, last, hint, params.plan.random());
-                let repeat = if retry.idempotent { Repeat::Always } else { Repeat::IfNotSent };
-                (retry.max, repeat, params.circuit().is_some_and(|circuit| circuit.is_open()), wait)
+                let wait = retry::wait(
+                    retry,
+                    step,
+                    history.last_backoff.get().unwrap_or_default(),
+                    hint,
+                    params.plan.random(),
+                );
+                let can_sit_out = |left: Duration| {
+                    left <= retry::least_total(retry, step).max(wait.unwrap_or_default())
+                        && deadline.is_none_or(|deadline| now + left < deadline)
+                };
+                let circuit = match params.circuit().and_then(|circuit| circuit.break_left(now)) {
+                    None => Gate::Admits,
+                    Some(left) if left.is_some_and(can_sit_out) => Gate::AdmitsLater,
+                    Some(_) => Gate::Blocks,
+                };
+                (retry.max, circuit, self.ask_budget() == Permission::Granted, wait)
             }
             // A half-open circuit refuses calls, so a probe is never hedged.
             (_, Some(hedge)) => {
-                let circuit_blocks = params.circuit().is_some_and(|circuit| !circuit.refuses_nothing());
-                (hedge.max, Repeat::Always, circuit_blocks, (!history.hinted).then_some(Duration::ZERO))
+                let admits = params.circuit().is_none_or(|circuit| circuit.refuses_nothing());
+                let budget_left = params.plan.balance().is_none_or(|balance| balance >= 1.0);
+                let wait = (!history.hinted).then_some(Duration::ZERO);
+                (hedge.max, if admits { Gate::Admits } else { Gate::Blocks }, budget_left, wait)
             }
             (None, None) => return None,
         };
-        Some(Facts {
-            attempts_left: max.saturating_sub(history.extra_attempts),
-            repeat: params.repeat.max(repeat),
-            circuit_blocks,
-            budget_left,
-            wait,
-            now: clock::now(),
-            deadline: params.last_moment(),
-        })
+        let (attempts_left, can_hold_back) = (max.saturating_sub(history.extra_attempts), history.can_hold_back);
+        Some(Facts { attempts_left, repeat: params.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
     }
 
     /// Puts the next attempt in the place of the one that has failed.
     fn plan_next_attempt(&mut self, failed: Classified, wait: Duration) {
-        let (per_call_ticket, number) = (self.attempt.permits.ticket.take(), self.attempt.number);
+        let per_call_ticket = self.attempt.permits.ticket.take();
         self.attempt.release(&self.params, failed.overloaded());
         self.attempt = self.next_attempt(wait);
         self.attempt.permits.ticket = per_call_ticket;
         self.history.last_backoff = OptionalDuration::new(Some(wait));
-        if self.plan().retry.is_some() {
-            self.count(Counter::Retry);
-            self.emit(|policy| Event::Retry { policy, attempt: number, wait });
-        }
     }
 
     pub(super) fn next_attempt(&mut self, wait: Duration) -> Attempt {
         self.history.extra_attempts += 1;
-        Attempt::new(self.history.extra_attempts.saturating_add(1), State::Planned(clock::now() + wait))
+        let earlier = if self.plan().hedge.is_some() { self.history.extra_attempts } else { self.attempt.number };
+        Attempt::new(earlier.saturating_add(1), State::Planned(clock::now() + wait))
+    }
+
+    /// Ends a call whose retry was held back and never ran, with the outcome that it has kept.
+    fn finish_with_earlier(&mut self, classified: Classified) {
+        self.end_grant();
+        if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
+            self.attempt.hand_in_ticket(&self.params, Health::Unknown);
+        }
+        (self.attempt.retry_after, self.attempt.is_excused) =
+            (OptionalDuration::NONE, !classified.verdict.is_failure());
+        self.finish(classified);
     }
 
     /// Ends the call with an outcome that has been recorded.
@@ -289,6 +361,7 @@ impl Call {
     #[inline(never)]
     pub(super) fn rejection(&self, kind: RejectionKind) -> Rejection {
         Rejection::with_retry_after(kind, self.plan().name_behind(kind).clone(), self.attempt.retry_after.get())
+            .excused(self.attempt.is_excused)
     }
 
     /// Ends a call that is dropped before its end.
@@ -301,6 +374,10 @@ impl Call {
             State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
             _ => {
                 self.leave_fast_path();
+                self.end_grant();
+                if let Some(watch) = self.attempt.watch.take() {
+                    if self.history.caller_is_slow { self.end_watch(watch) } else { self.end_watch_unanswered(watch) }
+                }
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
                 // It says nothing of the dependency's health, but it may have been slow.
                 if let Some(ticket) = attempt.permits.ticket.take() {
@@ -317,9 +394,10 @@ impl Call {
         if attempt.has_started() {
             self.count(Counter::Attempt);
             if self.plan().hedge.is_some() && attempt.number > 1 {
-                self.charge_budget(attempt);
+                self.charge_budget(attempt.number);
             }
         }
+        attempt.watch.take().into_iter().for_each(|watch| self.end_watch(watch));
         attempt.leave_queue(&self.params);
         attempt.hand_in_ticket(&self.params, Health::Unknown);
         attempt.release(&self.params, None);

@@ -4,6 +4,7 @@ use std::mem::{replace, take};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, ready};
+use std::time::Duration;
 
 use super::attempt::State;
 use super::call::Call;
@@ -29,7 +30,24 @@ pub(crate) struct StreamGuard {
     watchdog: Option<Arc<Watchdog>>,
     /// `Some` while the reader waits for the source, with the end of `idle`.
     waiting: Option<Option<Time>>,
+    /// Only with a deadline.
+    pace: Pace,
     timer: Timer,
+}
+
+/// Whom a stream's time has gone to.
+#[derive(Default)]
+struct Pace {
+    last_poll: Option<Time>,
+    reader: Duration,
+    source: Duration,
+}
+
+impl Pace {
+    fn note_poll(&mut self, reader_was_waiting: bool, now: Time) {
+        let elapsed = self.last_poll.replace(now).map_or(Duration::ZERO, |last| now.since(last));
+        *(if reader_was_waiting { &mut self.source } else { &mut self.reader }) += elapsed;
+    }
 }
 
 impl StreamGuard {
@@ -40,7 +58,8 @@ impl StreamGuard {
             // A fallback cannot take back what the reader has had.
             call.params.has_fallback = false;
             let watchdog = call.params.deadline.map(Watchdog::new);
-            let mut guard = Self { call: Some(call), watchdog, waiting: None, timer: Timer::default() };
+            let pace = Pace { last_poll: call.params.deadline.map(|_| clock::now()), ..Pace::default() };
+            let mut guard = Self { call: Some(call), watchdog, waiting: None, pace, timer: Timer::default() };
             guard.leave_with_watchdog();
             guard
         })
@@ -62,7 +81,10 @@ impl StreamGuard {
         }
         let (last, is_slow) = match self.poll_part(cx, |cx| next(flowing, cx)) {
             Poll::Ready(Ok(Part::Last(part, verdict))) => (Ok((part, verdict)), false),
-            Poll::Ready(Err(limit)) => (Err(limit), self.waiting.is_none() || caller_is_slow()),
+            Poll::Ready(Err(limit)) => {
+                let reader_took_most = limit == DeadlineExceeded && self.pace.reader > self.pace.source;
+                (Err(limit), self.waiting.is_none() || reader_took_most || caller_is_slow())
+            }
             Poll::Ready(Ok(Part::More(part))) => {
                 self.leave_with_watchdog();
                 return Poll::Ready(Some(Ok(part)));
@@ -89,9 +111,13 @@ impl StreamGuard {
         next: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, RejectionKind>> {
         let Some(call) = &mut self.call else { return Poll::Pending };
-        // A source that is always ready would never meet the timer.
-        if call.params.deadline.is_some_and(|deadline| clock::now() >= deadline) {
-            return Poll::Ready(Err(DeadlineExceeded));
+        if let Some(deadline) = call.params.deadline {
+            let now = clock::now();
+            self.pace.note_poll(self.waiting.is_some(), now);
+            // A source that is always ready would never meet the timer.
+            if now >= deadline {
+                return Poll::Ready(Err(DeadlineExceeded));
+            }
         }
         if let Poll::Ready(part) = call.enter(self.waiting.flatten(), || next(cx)) {
             self.waiting = None;

@@ -54,11 +54,13 @@ pub(crate) enum Counter {
     Retry,
     Hedge,
     Fallback,
+    /// An answer that was no first-try success.
+    OtherAnswer,
     Rejected(RejectionKind),
     Stopped(StopReason),
 }
 
-const REJECTED: usize = 10;
+const REJECTED: usize = 11;
 const STOPPED: usize = REJECTED + RejectionKind::ALL.len();
 const COUNTERS: usize = STOPPED + StopReason::ALL.len();
 
@@ -76,6 +78,7 @@ impl Counter {
             Self::Retry => 7,
             Self::Hedge => 8,
             Self::Fallback => 9,
+            Self::OtherAnswer => 10,
             Self::Rejected(kind) => REJECTED + kind as usize,
             Self::Stopped(reason) => STOPPED + reason as usize,
         }
@@ -123,6 +126,11 @@ impl Counters {
     /// The calls that the budget may count on.
     pub fn calls(&self) -> u64 {
         self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherCall.index())
+    }
+
+    /// The attempts that ended in a success or a permanent error.
+    pub fn answers(&self) -> u64 {
+        self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherAnswer.index())
     }
 
     pub fn totals(&self) -> Totals {

@@ -9,3 +9,4 @@ pub(crate) mod keyed;
 pub(crate) mod latency;
 pub(crate) mod rate_limit;
 pub(crate) mod retry;
+pub(crate) mod slowest_answer;

@@ -94,7 +94,11 @@ impl Message {
             Kind::Methods => self.push(r#"a list of methods, such as ["GET", "PUT"]"#),
             Kind::Header => self.push(r#"a header's name, such as "Idempotency-Key""#),
         };
-        self.push(if matches!(key.spec().default, Initial::On(_)) { ", or false to turn it off" } else { "" })
+        self.push(if matches!(key.spec().default, Initial::On(_) | Initial::Auto) {
+            ", or false to turn it off"
+        } else {
+            ""
+        })
     }
 
     const fn unknown(&mut self, group: Group, word: &str, also: &[&'static str]) -> &mut Self {

@@ -227,7 +227,7 @@ impl Options {
                 Initial::Is(input) | Initial::On(input) => Some(Value::new(key.spec().kind, input)),
                 Initial::Off => Some(Value::Flag(false)),
                 Initial::Derived(derive) => derive(self),
-                Initial::Unset | Initial::Required => None,
+                Initial::Unset | Initial::Auto | Initial::Required => None,
             };
             let setting = defaults.get(key).cloned();
             if let Some(setting) = setting.or_else(|| Some(Setting { value: built_in()?, origin: Origin::BuiltIn })) {

@@ -161,6 +161,8 @@ pub(crate) enum Initial {
     Derived(fn(&Options) -> Option<Value>),
     /// Decided where the option is used.
     Unset,
+    /// As `Unset`, and `false` turns it off.
+    Auto,
     Required,
 }
 
@@ -183,7 +185,7 @@ pub(crate) enum Kind {
 
 impl Spec {
     pub(crate) const fn can_be_off(&self) -> bool {
-        matches!(self.default, Initial::On(_) | Initial::Off)
+        matches!(self.default, Initial::On(_) | Initial::Off | Initial::Auto)
     }
 
     pub(super) const fn accepts(&self, input: Input<'_>) -> bool {

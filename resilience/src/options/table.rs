@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::define::{choice, doc_link, from_names, group, off_doc};
 use super::input::{Constant, Input, Name, OptionType, OrOff};
 use super::set::Options;
-use super::spec::Initial::{self, Derived, Is, Off, On, Required, Unset};
+use super::spec::Initial::{self, Auto, Derived, Is, Off, On, Required, Unset};
 use super::spec::{Group, Key, Kind, Spec};
 use super::value::{FromValue, Value};
 
@@ -51,16 +51,20 @@ group! {
         min_calls(u32) -> u32, COUNT, Is(Input::Whole(10));
         /// How long an outcome counts: at least 0.9 of this, and at most all of it. Default: 30s.
         window(Duration) -> Duration, Kind::Duration, Is(seconds(30));
-        /// The break: how long the circuit stays open before a probe. Default: 30s.
-        open_for(Duration) -> Duration, Kind::Duration, Is(seconds(30));
+        /// The break: how long the circuit stays open before a probe. Default: it follows the outage, from 250ms to
+        /// `max_open_for` or 30s.
+        open_for(Duration) -> Option<Duration>, Kind::Duration, Unset;
         /// Lengthens each break by up to this fraction, so that instances don't probe together. Default: 0.1.
         open_jitter(f64) -> f64, Kind::Fraction, Is(Input::Number(0.1));
         /// The calls admitted while half-open. All must succeed to close, and one failure reopens. Default: 1.
         probes(u32) -> u32, COUNT, Is(Input::Whole(1));
-        /// Also opens when only failures have come for this long, `min_calls` of them in the window. Default: 3s;
-        /// `false` turns it off.
+        /// Also opens when only failures have come for this long: `min_calls` of them, from three calls or more.
+        /// Default: 1s; `false` turns it off.
         outage_after(off or Duration, const_outage_after) or no_outage_after -> Option<Duration>,
-            Kind::Duration, On(seconds(3));
+            Kind::Duration, On(seconds(1));
+        /// Also opens when attempts have waited this long and none has had an answer. Default: `timeout`, else
+        /// `deadline`, else the greater of 5s and 10 times the slowest recent answer; `false` turns it off.
+        stall_after(off or Duration, const_stall_after) or no_stall_after -> StallAfter, Kind::Duration, Auto;
         /// Also opens at this many failures in the window.
         failure_count(u32) or no_failure_count -> Option<u32>, COUNT, Off;
         /// Whether each attempt is an outcome, or each call around its retries. Default: attempts.
@@ -73,7 +77,7 @@ group! {
         slow_after(Duration) or no_slow_after -> Option<Duration>, Kind::Duration, Off;
         /// The share of slow calls that opens the circuit. Default: 0.5.
         slow_ratio(f64) -> f64, Kind::Ratio, Is(Input::Number(0.5));
-        /// Doubles the break with each failed probe, up to this.
+        /// The longest break. With `open_for`, each failed probe doubles the break up to this.
         max_open_for(Duration) or no_max_open_for -> Option<Duration>, Kind::Duration, Off;
         /// After closing, admits a growing share of calls over this time.
         ramp_up(Duration) or no_ramp_up -> Option<Duration>, Kind::Duration, Off;
@@ -83,6 +87,19 @@ group! {
         per_key(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
         /// Whether it is one circuit for the whole fleet, through Redis. Default: false.
         shared(bool) -> bool, Kind::Flag, Is(Input::Flag(false));
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum StallAfter {
+    Default,
+    Set(Duration),
+    Off,
+}
+
+impl FromValue for StallAfter {
+    fn from_value(value: Option<&Value>) -> Option<Self> {
+        Some(value.map_or(Self::Default, |_| Duration::from_value(value).map_or(Self::Off, Self::Set)))
     }
 }
 
@@ -116,7 +133,7 @@ group! {
 }
 
 /// The cap on a wait where neither `max_delay` nor `delay` says otherwise.
-pub(crate) const DEFAULT_MAX_DELAY: Duration = Duration::from_secs(10);
+const DEFAULT_MAX_DELAY: Duration = Duration::from_secs(10);
 
 fn default_max_delay(options: &Options) -> Option<Value> {
     let delay: Duration = options.read(const { Group::Retry.key("delay") });

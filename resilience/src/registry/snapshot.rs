@@ -94,9 +94,9 @@ pub struct CircuitSnapshot {
     pub name: String,
     /// Its state.
     pub state: CircuitState,
-    /// How long it has been in that state.
+    /// How long it has been in that state. Open and half-open are one outage, however many probes fail.
     pub age: Duration,
-    /// Why it came to that state.
+    /// Why it came to that state, or why the outage began.
     pub cause: Cause,
     /// The time until the next probe, while it is open.
     pub retry_after: Option<Duration>,
@@ -116,11 +116,13 @@ pub struct CircuitSnapshot {
     pub state_changes: u64,
     /// The keys that have a circuit of their own.
     pub keys: u64,
-    /// Those of them that are in their break, or forced open.
+    /// Those of them that are forced open, in their break, or between the breaks of an outage.
     pub keys_in_break: u64,
     /// Whether it is in step with the fleet, and not on its own counts. `None` unless it is `shared`.
     pub in_sync: Option<bool>,
     keys_by_state: [u64; CircuitState::ALL.len()],
+    /// It is refusing, or between the breaks of an outage.
+    pub(crate) is_down: bool,
 }
 
 /// A bulkhead, with all its keys.
@@ -137,6 +139,8 @@ pub struct BulkheadSnapshot {
     pub queued: u64,
     /// The keys that have a bulkhead of their own.
     pub keys: u64,
+    /// Whether it, or any key's, keeps calls out with attempts that have all run for 30 s and may not be cut short.
+    pub stuck: bool,
 }
 
 /// A rate limit.
@@ -268,7 +272,7 @@ impl CircuitSnapshot {
             if key.is_some() {
                 let state = circuit.state();
                 keys_by_state[state as usize] += 1;
-                keys_in_break += u64::from(in_break(state, || circuit.status(clock::now()).retry_after));
+                keys_in_break += u64::from(state != CircuitState::Closed && circuit.status(clock::now()).is_down);
             }
         });
         Self {
@@ -279,7 +283,8 @@ impl CircuitSnapshot {
             retry_after: status.retry_after,
             force_left: force.and_then(|force| Some(force.ends?.since(now))),
             force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
-            refusing: in_break(status.state, || status.retry_after) && keyed.unkeyed.is_open(),
+            refusing: keyed.unkeyed.is_open() && status.retry_after != Some(Duration::ZERO),
+            is_down: status.is_down && !keyed.unkeyed.refuses_nothing(),
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
@@ -291,25 +296,28 @@ impl CircuitSnapshot {
         }
     }
 
+    /// Its state, but half-open from the moment that the next call would be a probe.
+    #[cfg(any(feature = "metrics", feature = "opentelemetry", feature = "prometheus"))]
+    pub(crate) fn state_by_clock(&self) -> CircuitState {
+        let is_due = self.state == CircuitState::Open && self.retry_after == Some(Duration::ZERO);
+        if is_due { CircuitState::HalfOpen } else { self.state }
+    }
+
     /// The keys whose circuit is in this state.
     pub fn keys_in(&self, state: CircuitState) -> u64 {
         self.keys_by_state[state as usize]
     }
 }
 
-/// A circuit stays open past its break, until a call comes to probe.
-fn in_break(state: CircuitState, time_left: impl FnOnce() -> Option<Duration>) -> bool {
-    state == CircuitState::ForcedOpen || (state == CircuitState::Open && time_left() != Some(Duration::ZERO))
-}
-
 impl BulkheadSnapshot {
     fn of(keyed: &Keyed<ConcurrencyLimiter>) -> Self {
         let limit = keyed.unkeyed.status().limit;
-        let mut snapshot = Self { name: keyed.name.to_string(), limit, in_flight: 0, queued: 0, keys: 0 };
+        let mut snapshot = Self { name: keyed.name.to_string(), limit, in_flight: 0, queued: 0, keys: 0, stuck: false };
         keyed.for_each(|key, bulkhead| {
             let status = bulkhead.status();
             snapshot.in_flight += status.in_flight;
             snapshot.queued += status.queued;
+            snapshot.stuck |= status.is_stuck;
             snapshot.keys += u64::from(key.is_some());
         });
         snapshot

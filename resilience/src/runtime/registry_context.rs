@@ -6,11 +6,14 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::base::event::Events;
 use crate::runtime::random::Random;
+use crate::runtime::timer::LazyAlarms;
 
 #[derive(Default)]
 pub(crate) struct RegistryContext {
     pub events: Events,
     pub random: Random,
+    /// Those of the attempts that are watched for stalls.
+    pub lazy_alarms: LazyAlarms,
     /// The names of the circuits that readiness depends on.
     pub critical: Mutex<BTreeSet<String>>,
     /// Read as each plan is made.

@@ -19,7 +19,7 @@ use crate::adapters::http::Upload;
 use crate::adapters::tower::Attempt;
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
-use crate::engine::{Attempts, Repeat, StreamGuard, remaining};
+use crate::engine::{Attempts, KeepError, Repeat, StreamGuard, remaining};
 use crate::runtime::clock::{self, Time};
 
 /// Runs every call of a client under a policy: `OrdersClient::new(ChannelLayer::new(policy).layer(channel))`.
@@ -110,7 +110,7 @@ pin_project! {
     #[must_use = "a call does nothing until it is awaited"]
     pub struct ChannelFuture<S: Service<Request<Body>>> {
         #[pin]
-        attempts: Attempts<Exchange<S>>,
+        attempts: Attempts<Exchange<S>, KeepError<Status>>,
         channel: S,
         lender: RefCell<Lender>,
         upload: Upload,

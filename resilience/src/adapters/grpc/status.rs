@@ -66,6 +66,8 @@ fn by_code(code: Code) -> Verdict {
         // One tenant's quota must not open the circuit for the rest.
         Code::ResourceExhausted | Code::Aborted => Verdict::conflict(),
         Code::Internal | Code::Unknown | Code::DataLoss => Verdict::fatal(),
+        // Usually the caller's own doing.
+        Code::Cancelled => Verdict::uncounted(),
         _ => Verdict::permanent(),
     }
 }

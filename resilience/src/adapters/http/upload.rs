@@ -51,13 +51,13 @@ impl Upload {
     #[inline]
     pub fn judge_response(&self, verdict: Verdict) -> Verdict {
         let failed = !verdict.is_success() && self.progress().is_some_and(|progress| progress.failed);
-        if failed { Verdict::callers_fault() } else { verdict }
+        if failed { Verdict::uncounted() } else { verdict }
     }
 
     /// The verdict on a broken exchange. A server may well hang up on a caller that keeps it waiting.
     pub fn judge_break(&self, verdict: Verdict) -> Verdict {
         match self.progress() {
-            Some(Progress { failed: true, .. }) => Verdict::callers_fault(),
+            Some(Progress { failed: true, .. }) => Verdict::uncounted(),
             Some(Progress { waiting: true, .. }) if verdict.health() == Health::Failure => Verdict::conflict(),
             _ => verdict,
         }

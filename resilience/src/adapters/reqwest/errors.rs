@@ -28,7 +28,7 @@ impl Classify for reqwest::Error {
             Verdict::permanent().not_sent()
         } else if self.is_builder() || self.is_request() && causes().any(own_body) {
             // A URL that reqwest cannot use gives the same error whether it came from the caller or from a redirect.
-            Verdict::callers_fault()
+            Verdict::uncounted()
         } else if self.is_redirect() {
             Verdict::permanent()
         } else if let Some(rejection) = Rejection::find(self) {

@@ -15,7 +15,7 @@ use crate::adapters::http::{GuardedBody, Upload, fall_back, read_extensions};
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, Repeat, StreamGuard};
+use crate::engine::{Attempts, Call, KeepNothing, KeepResult, Repeat, StreamGuard};
 use crate::options::HttpSettings;
 
 /// A [reqwest-middleware](https://docs.rs/reqwest-middleware) middleware that runs each request under a policy.
@@ -128,7 +128,7 @@ impl Exchange<'_> {
         if error.is_connect() && is_ours && !self.middleware.may_redirect {
             Verdict::transient().not_sent()
         } else if error.is_timeout() && self.upload.is_late() {
-            Verdict::callers_fault()
+            Verdict::uncounted()
         } else {
             self.upload.judge_break(error.classify())
         }
@@ -164,7 +164,7 @@ impl Exchange<'_> {
             let (next, request) = (next.clone(), next_request(&mut first, &self.spare));
             async move { next.run(request, &mut extensions.clone()).await }
         };
-        let mut attempts = pin!(Attempts::new(call, None));
+        let mut attempts = pin!(Attempts::<_, KeepNothing>::new(call, None));
         let ended = poll_fn(|cx| {
             attempts.as_mut().call().set_caller_is_slow(self.upload.is_late());
             attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, result), Error::middleware)
@@ -201,10 +201,13 @@ impl Middleware for PolicyMiddleware {
         if call.plan().hedge.is_some() {
             return Box::pin(exchange.hedge(call, request, extensions, next));
         }
-        let mut first = Some(request);
+        let (mut first, mut kept) = (Some(request), KeepResult::default());
         Box::pin(async move {
             loop {
-                let send = async { next.clone().run(next_request(&mut first, &exchange.spare), extensions).await };
+                let send = async {
+                    kept.clear();
+                    next.clone().run(next_request(&mut first, &exchange.spare), extensions).await
+                };
                 let outcome = call.attempt(pin!(send)).await;
                 let judged = outcome.as_ref().map(|result| exchange.judge(&call.plan().http, result));
                 let verdict = judged.unwrap_or(Verdict::transient());
@@ -217,7 +220,7 @@ impl Middleware for PolicyMiddleware {
                     return result;
                 }
                 call.set_caller_is_slow(outcome.is_err() && exchange.upload.is_late());
-                if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware) {
+                if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware, &mut kept) {
                     return exchange.finish(&mut call, ended.result);
                 }
             }

@@ -11,7 +11,7 @@ use tower_service::Service;
 use super::attempt::{self, Attempt};
 use super::layer::{Copier, Rules};
 use crate::api::policy::{ByClassify, ByFrom, Classifier, Rejecter};
-use crate::engine::Attempts;
+use crate::engine::{Attempts, KeepResult};
 
 /// The service of a [`PolicyLayer`](super::PolicyLayer).
 pub struct PolicyService<S, Req, C = ByClassify, R = ByFrom> {
@@ -58,7 +58,7 @@ pin_project! {
     #[must_use = "a call does nothing until it is awaited"]
     pub struct ResponseFuture<S: Service<Req>, Req, C = ByClassify, R = ByFrom> {
         #[pin]
-        attempts: Attempts<Attempt<S, Req>>,
+        attempts: Attempts<Attempt<S, Req>, KeepResult<S::Response, S::Error>>,
         service: S,
         // Whether `service` was made ready and has yet to be called.
         reserved: bool,

@@ -1,6 +1,5 @@
 //! The future of one call.
 
-use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -9,7 +8,7 @@ use pin_project_lite::pin_project;
 use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::Attempts;
+use crate::engine::{Attempts, KeepResult};
 
 pin_project! {
     /// A call under a [`Policy`](crate::Policy). Chain its options, then await it.
@@ -36,7 +35,7 @@ pin_project! {
         F: Operation,
     {
         #[pin]
-        attempts: Attempts<F::Future>,
+        attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>,
         operation: F,
         classify: C,
         reject: R,
@@ -47,7 +46,7 @@ pin_project! {
 
 impl<F: Operation> Run<F> {
     #[inline]
-    pub(super) fn new(attempts: Attempts<F::Future>, operation: F) -> Self {
+    pub(super) fn new(attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>, operation: F) -> Self {
         Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
     }
 }
@@ -58,12 +57,9 @@ where
 {
     /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     #[inline]
-    pub fn key(self, key: impl AsRef<str>) -> Self {
-        let key = key.as_ref();
-        // If unwinding could drop the call here, the compiler would build it in one place and copy it to another.
-        let mut run = ManuallyDrop::new(self);
-        run.attempts.call_mut().set_key(key);
-        ManuallyDrop::into_inner(run)
+    pub fn key(mut self, key: impl AsRef<str>) -> Self {
+        self.attempts.call_mut().set_key(key.as_ref());
+        self
     }
 
     /// Sets the tokens that each attempt takes from the rate limit. Default: 1.

@@ -9,7 +9,7 @@ use pin_project_lite::pin_project;
 use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, Part, StreamGuard};
+use crate::engine::{Attempts, Call, KeepError, Part, StreamGuard};
 
 pin_project! {
     /// The stream of [`Policy::stream`](crate::Policy::stream). It ends after its first error.
@@ -19,7 +19,7 @@ pin_project! {
         F: Operation,
     {
         #[pin]
-        stage: Stage<F::Future, F::Value>,
+        stage: Stage<F::Future, F::Value, F::Error>,
         open: F,
         classify: C,
         reject: R,
@@ -30,8 +30,8 @@ pin_project! {
 
 pin_project! {
     #[project = StageView]
-    enum Stage<Fut, S> {
-        Opening { #[pin] attempts: Attempts<FirstItem<Fut, S>> },
+    enum Stage<Fut, S, E> {
+        Opening { #[pin] attempts: Attempts<FirstItem<Fut, S>, KeepError<E>> },
         Flowing { stream: Option<Pin<Box<S>>>, guard: StreamGuard },
         FallingBack,
         Ended,

@@ -28,7 +28,7 @@ impl Known {
 /// The verdict of the outermost known error in the chain.
 pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
     sources(error).find_map(|link| {
-        let ours = link.downcast_ref::<Details>().map(|details| details.kind.verdict());
+        let ours = link.downcast_ref::<Details>().map(Details::verdict);
         let io = || Known::judge::<io::Error>(link);
         ours.or_else(io).or_else(|| inventory::iter::<Known>().find_map(|known| known.0(link)))
     })
@@ -77,16 +77,20 @@ impl Classify for io::Error {
     }
 }
 
-impl RejectionKind {
+impl Details {
     /// The verdict on a rejection that a nested call returned.
-    pub(crate) fn verdict(self) -> Verdict {
-        if self.is_timeout() || self == Self::Injected { Verdict::transient() } else { Verdict::refused() }
+    fn verdict(&self) -> Verdict {
+        match self.kind {
+            _ if self.is_excused => Verdict::conflict(),
+            kind if kind.is_timeout() || kind == RejectionKind::Injected => Verdict::transient(),
+            _ => Verdict::refused(),
+        }
     }
 }
 
 impl Classify for Rejection {
     fn classify(&self) -> Verdict {
-        self.kind().verdict()
+        self.details().verdict()
     }
 }
 

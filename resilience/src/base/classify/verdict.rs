@@ -8,7 +8,7 @@ use std::time::Duration;
 /// |---|---|---|---|
 /// | [`success`](Self::success) | no | success | no |
 /// | [`transient`](Self::transient) | yes | failure | yes |
-/// | [`permanent`](Self::permanent) | no | not counted | no |
+/// | [`permanent`](Self::permanent) | no | success, unless [`not_sent`](Self::not_sent) | no |
 /// | [`fatal`](Self::fatal) | no | failure | yes |
 /// | [`conflict`](Self::conflict) | yes | not counted | yes |
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,16 +27,25 @@ enum Class {
     Fatal,
     Conflict,
     Refused,
-    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only HTTP requests have bodies"))]
-    CallersFault,
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP adapters use it"))]
+    Uncounted,
 }
 
 /// What an outcome says about the dependency.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Health {
     Success,
+    /// A permanent error. It counts as a success, though it may have been raised before anything was sent.
+    PermanentError,
     Failure,
     Unknown,
+}
+
+impl Health {
+    #[inline]
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::Success | Self::PermanentError)
+    }
 }
 
 impl Verdict {
@@ -76,10 +85,10 @@ impl Verdict {
     }
 
     /// As [`permanent`](Self::permanent), but no answer from the dependency, though something may have been sent to it:
-    /// the request's own body failed, or came late.
+    /// the request's own body failed or came late, or the status is a sign of trouble that the policy does not count.
     #[cfg(feature = "http")]
-    pub(crate) const fn callers_fault() -> Self {
-        Self::new(Class::CallersFault)
+    pub(crate) const fn uncounted() -> Self {
+        Self::new(Class::Uncounted)
     }
 
     /// Adds the server's hint: the next attempt waits at least this long, and the policy's rate limit pauses.
@@ -130,15 +139,16 @@ impl Verdict {
 
     #[inline]
     pub(crate) fn falls_back(self) -> bool {
-        !matches!(self.class, Class::Success | Class::Permanent | Class::CallersFault)
+        !matches!(self.class, Class::Success | Class::Permanent | Class::Uncounted)
     }
 
     #[inline]
     pub(crate) const fn health(self) -> Health {
         match self.class {
             Class::Success => Health::Success,
+            Class::Permanent if !self.not_sent && self.hint.is_none() => Health::PermanentError,
             Class::Transient | Class::Fatal => Health::Failure,
-            Class::Permanent | Class::Conflict | Class::Refused | Class::CallersFault => Health::Unknown,
+            Class::Permanent | Class::Conflict | Class::Refused | Class::Uncounted => Health::Unknown,
         }
     }
 }

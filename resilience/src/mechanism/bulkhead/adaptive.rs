@@ -21,7 +21,7 @@ pub(crate) struct Measurement {
     pub overloaded: bool,
 }
 
-// These values were chosen with examples/simulation. Check a change with its `--sweep`.
+// These values were chosen with examples/simulation. Check a change with its `sweep`.
 
 /// The least limit over the dependency's capacity, and so its latency over the baseline. The excess keeps it busy.
 const HEADROOM: f64 = 1.4;

@@ -9,6 +9,7 @@ mod adaptive;
 #[cfg(test)]
 mod models;
 mod slot_table;
+mod stalled;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -17,10 +18,12 @@ use std::time::Duration;
 pub(crate) use adaptive::Measurement;
 use slot_table::SlotTable;
 pub(crate) use slot_table::{LenderId, Slot};
+use stalled::Stalled;
+pub(crate) use stalled::{OLD_AFTER, StallId};
 
 use crate::mechanism::keyed::State;
 use crate::options::{BulkheadSettings, Options};
-use crate::runtime::clock::Time;
+use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{
     AtomicU64, Deferred, HasQueue, Ordering, Queue, QueueLock, Stripe, StripeSet, Striped, WaiterId, Wakers,
@@ -59,6 +62,8 @@ pub(crate) struct Status {
     pub limit: u32,
     pub in_flight: u64,
     pub queued: u64,
+    /// Old attempts keep calls out, and none may be cut short.
+    pub is_stuck: bool,
 }
 
 impl ConcurrencyLimiter {
@@ -75,6 +80,7 @@ impl ConcurrencyLimiter {
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
     pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
+        let mut later = Deferred::default();
         self.update(&mut Wakers::default(), |locked, wakers| {
             if !locked.table.has_spare_slot() {
                 self.reclaim(locked);
@@ -83,10 +89,14 @@ impl ConcurrencyLimiter {
             if let Some(slot) = locked.table.take(lender) {
                 return Acquired::Slot(slot);
             }
-            let Some((id, max_wait)) = waker.and_then(|waker| locked.table.enqueue(lender, waker)) else {
-                return Acquired::Full;
-            };
-            Acquired::Queued(id, max_wait)
+            let place = waker.and_then(|waker| locked.table.enqueue(lender, waker, wakers));
+            if let Some(stalled) = &mut locked.table.stalled
+                && stalled.note_blocked(locked.table.taken, clock::soon())
+            {
+                let bulkhead = stalled.name.clone();
+                later.push(move || tracing::warn!(?bulkhead, "bulkhead is full of old attempts; set a `timeout`"));
+            }
+            place.map_or(Acquired::Full, |(id, max_wait)| Acquired::Queued(id, max_wait))
         })
     }
 
@@ -103,20 +113,57 @@ impl ConcurrencyLimiter {
         self.update(&mut Wakers::default(), |locked, wakers| locked.table.leave(id, wakers));
     }
 
+    /// Lists an attempt that holds a slot and has stalled, until it is [unlisted](Self::unlist).
+    pub fn list_stalled(&self, started: Time, name: &Arc<str>) -> StallId {
+        self.locked.lock().table.stalled.get_or_insert_with(|| Box::new(Stalled::new(name.clone()))).add(started)
+    }
+
+    /// With a waker, the stalled attempt may be cut short, and this says whether it has been.
+    pub fn offer(&self, id: StallId, waker: Option<&Waker>) -> bool {
+        self.update(&mut Wakers::default(), |Locked { table, .. }, wakers| {
+            let is_cut = table.stalled.as_mut().is_some_and(|stalled| stalled.offer(id, waker, wakers));
+            table.cut_stalled(0, wakers);
+            is_cut
+        })
+    }
+
+    #[cold]
+    pub fn unlist(&self, id: StallId) {
+        self.update(&mut Wakers::default(), |Locked { table, .. }, wakers| {
+            table.stalled.iter_mut().for_each(|stalled| stalled.remove(id, wakers));
+            table.stalled.take_if(|stalled| stalled.is_empty());
+        });
+    }
+
     /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.
     #[inline]
-    pub fn release(&self, slot: Slot, lent_as: Option<LenderId>, stripe: Stripe, measurement: Option<Measurement>) {
+    pub fn release(
+        &self,
+        slot: Slot,
+        lent_as: Option<LenderId>,
+        stripe: Stripe,
+        answered: bool,
+        measurement: Option<Measurement>,
+    ) {
         let park = |word: u64| (word >= OPEN).then(|| word + 1);
         let parked = slot == Slot::PLAIN
             && lent_as.is_none()
             && self.parked.get(stripe).fetch_update(Ordering::Release, Ordering::Relaxed, park).is_ok();
         if !parked {
-            self.return_to_table(slot, lent_as, stripe, measurement);
+            self.return_to_table(slot, lent_as, stripe, answered, measurement);
         }
     }
 
-    fn return_to_table(&self, slot: Slot, lent_as: Option<LenderId>, stripe: Stripe, measurement: Option<Measurement>) {
+    fn return_to_table(
+        &self,
+        slot: Slot,
+        lent_as: Option<LenderId>,
+        stripe: Stripe,
+        answered: bool,
+        measurement: Option<Measurement>,
+    ) {
         self.update(&mut Wakers::default(), |locked, wakers| {
+            locked.table.stalled.iter_mut().filter(|_| answered).for_each(|stalled| stalled.note_answer());
             locked.table.give_back(slot, lent_as, measurement, wakers);
             if locked.open & self.parked.bit(stripe) == 0 && locked.table.take_to_park() {
                 locked.open |= self.parked.bit(stripe);
@@ -142,7 +189,8 @@ impl ConcurrencyLimiter {
         let locked = &mut self.locked.lock();
         self.reclaim(locked);
         let table = &locked.table;
-        Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.len() as u64 }
+        let is_stuck = table.stalled.as_ref().is_some_and(|stalled| stalled.is_stuck);
+        Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.len() as u64, is_stuck }
     }
 }
 

@@ -23,7 +23,7 @@ fn settings(concurrency: u32) -> Arc<BulkheadSettings> {
 fn warm(concurrency: u32) -> Arc<ConcurrencyLimiter> {
     let slots = ConcurrencyLimiter::create(settings(concurrency), Striped::wide());
     let held: Vec<Slot> = (0..concurrency).map(|_| take(&slots, HERE).unwrap()).collect();
-    held.into_iter().for_each(|slot| slots.release(slot, None, HERE, None));
+    held.into_iter().for_each(|slot| slots.release(slot, None, HERE, true, None));
     Arc::new(slots)
 }
 
@@ -76,7 +76,7 @@ fn two_threads_never_hold_one_slot_and_the_second_sees_what_the_first_did() {
                 thread::spawn(move || {
                     let slot = take(&slots, stripe)?;
                     guarded.with_mut(|_| ());
-                    slots.release(slot, None, stripe, None);
+                    slots.release(slot, None, stripe, true, None);
                     Some(())
                 })
             });
@@ -101,7 +101,7 @@ fn a_slot_that_is_parked_while_a_call_queues_reaches_that_call() {
     loom::model(|| {
         let slots = warm(1);
         let held = take(&slots, HERE).unwrap();
-        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         let woken = Arc::<Woken>::default();
         let acquired = slots.acquire(None, Some(&woken.clone().into()));
         holder.join().unwrap();
@@ -118,7 +118,7 @@ fn a_newcomer_never_gets_the_slot_that_is_freed_for_a_waiter() {
     loom::model(|| {
         let slots = warm(1);
         let (held, waiter) = (take(&slots, HERE).unwrap(), queue(&slots, None));
-        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         assert_eq!(take(&slots, HERE), None);
         holder.join().unwrap();
         assert!(was_served(&slots, &waiter));
@@ -130,7 +130,7 @@ fn a_waiter_that_leaves_as_it_is_served_loses_no_slot() {
     loom::model(|| {
         let slots = warm(1);
         let (held, (leaver, _), next) = (take(&slots, HERE).unwrap(), queue(&slots, None), queue(&slots, None));
-        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         slots.leave(leaver);
         holder.join().unwrap();
         assert!(was_served(&slots, &next));
@@ -144,9 +144,9 @@ fn a_lent_slot_is_freed_once_by_whichever_of_lender_and_borrower_ends_last() {
         let (slots, lender) = (warm(2), Some(LenderId::new()));
         let (held, _other) = (take(&slots, HERE).unwrap(), take(&slots, HERE).unwrap());
         let Acquired::Slot(borrowed) = slots.acquire(lender, None) else { panic!("not lent") };
-        let outer = spawn(&slots, move |slots| slots.release(held, lender, HERE, None));
+        let outer = spawn(&slots, move |slots| slots.release(held, lender, HERE, true, None));
         assert_eq!(take(&slots, HERE), None);
-        slots.release(borrowed, None, THERE, None);
+        slots.release(borrowed, None, THERE, true, None);
         outer.join().unwrap();
         assert_eq!(load(&slots), (1, 0));
     });
@@ -157,7 +157,7 @@ fn a_slot_that_is_freed_while_the_limit_shrinks_is_not_given_out_again() {
     loom::model(|| {
         let slots = warm(2);
         let (held, _other) = (take(&slots, HERE).unwrap(), take(&slots, HERE).unwrap());
-        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         slots.configure(&settings(1), &mut Deferred::default());
         holder.join().unwrap();
         assert_eq!((take(&slots, HERE), load(&slots)), (None, (1, 0)));
@@ -169,7 +169,7 @@ fn a_limit_that_grows_while_a_slot_is_freed_serves_one_waiter_for_each() {
     loom::model(|| {
         let slots = warm(1);
         let (held, waiters) = (take(&slots, HERE).unwrap(), [(); 3].map(|()| queue(&slots, None)));
-        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, None));
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         slots.configure(&settings(2), &mut Deferred::default());
         holder.join().unwrap();
         assert_eq!(waiters.map(|waiter| was_served(&slots, &waiter)), [true, true, false]);
@@ -182,7 +182,7 @@ fn a_parked_slot_is_taken_and_freed_while_another_thread_holds_the_lock() {
         let slots = warm(1);
         let locked = slots.locked.lock();
         // Loom fails the model if this would wait for ever.
-        spawn(&slots, |slots| slots.release(take(slots, HERE).unwrap(), None, HERE, None)).join().unwrap();
+        spawn(&slots, |slots| slots.release(take(slots, HERE).unwrap(), None, HERE, true, None)).join().unwrap();
         drop(locked);
         assert_eq!(load(&slots), (0, 0));
     });

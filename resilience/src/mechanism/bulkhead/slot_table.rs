@@ -8,6 +8,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::adaptive::{Adaptive, Measurement};
+use super::stalled::Stalled;
 use crate::options::BulkheadSettings;
 use crate::runtime::clock;
 use crate::runtime::sync::{Queue, WaiterId, Wakers};
@@ -93,12 +94,14 @@ pub(super) struct SlotTable {
     /// Made when needed, since each key has a table.
     nested: Option<Box<Nested>>,
     adaptive: Option<Box<Adaptive>>,
+    /// There while any attempt is listed in it.
+    pub stalled: Option<Box<Stalled>>,
 }
 
 impl SlotTable {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::default(), nested: None, adaptive }
+        Self { settings, taken: 0, queue: Queue::default(), nested: None, adaptive, stalled: None }
     }
 
     pub fn limit(&self) -> u32 {
@@ -140,10 +143,19 @@ impl SlotTable {
     }
 
     /// A place in the queue, if it has room, and the longest wait.
-    pub fn enqueue(&mut self, lender: Option<LenderId>, waker: &Waker) -> Option<(WaiterId, Duration)> {
+    pub fn enqueue(
+        &mut self,
+        lender: Option<LenderId>,
+        waker: &Waker,
+        wakers: &mut Wakers,
+    ) -> Option<(WaiterId, Duration)> {
+        /// An attempt that is cut takes a moment to free its slot.
+        const HANDOVER: Duration = Duration::from_millis(100);
         let BulkheadSettings { queue, max_wait, .. } = *self.settings;
+        let has_cut = self.cut_stalled(1, wakers);
+        let max_wait = if has_cut { max_wait.max(HANDOVER) } else { max_wait };
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
-        if self.queue.asleep() >= room as usize || max_wait.is_zero() {
+        if !has_cut && (self.queue.asleep() >= room as usize || max_wait.is_zero()) {
             return None;
         }
         let id = self.queue.join(1, waker);
@@ -151,6 +163,12 @@ impl SlotTable {
             self.nested.get_or_insert_default().insert(id, lender);
         }
         Some((id, max_wait))
+    }
+
+    /// Cuts a stalled attempt short, if one may be and the sleepers and `newcomers` need its slot.
+    pub fn cut_stalled(&mut self, newcomers: usize, wakers: &mut Wakers) -> bool {
+        let wanted = self.queue.asleep() + newcomers;
+        self.stalled.as_mut().is_some_and(|stalled| stalled.make_room(wanted, clock::soon(), wakers))
     }
 
     /// A slot for a waiter that is being polled, if its turn has come.

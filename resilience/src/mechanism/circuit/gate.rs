@@ -8,7 +8,7 @@
 use std::num::NonZeroU64;
 
 use super::machine::{Machine, ProbeId};
-use crate::options::Counts;
+use crate::options::{Counts, StallAfter};
 
 /// Every call is admitted.
 pub(super) const CLEAR: u64 = 1;
@@ -22,6 +22,8 @@ const PER_CALL: u64 = 8;
 const TIMED: u64 = 16;
 /// Only in a ticket: `mode = "observe"` let the call through an open circuit.
 const UNCOUNTED: u64 = 32;
+/// `stall_after` is not off.
+pub(super) const NOTICES_STALLS: u64 = 128;
 /// In every ticket.
 const ISSUED: NonZeroU64 = NonZeroU64::new(64).unwrap();
 
@@ -32,6 +34,7 @@ pub(super) fn gate_of(machine: &Machine) -> u64 {
         | flag(BLOCKED, machine.pause().is_some() && machine.enforces())
         | flag(PER_CALL, machine.settings.counts == Counts::Calls)
         | flag(OBSERVING, !machine.enforces())
+        | flag(NOTICES_STALLS, machine.settings.stall_after != StallAfter::Off)
         | flag(TIMED, machine.settings.slow_after.is_some())
 }
 

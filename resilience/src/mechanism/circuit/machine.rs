@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::outage::Outage;
 use super::peers::Peers;
+use super::silence::{Silence, Unanswered};
 use super::window::{Totals, Window, one};
 use crate::base::classify::Health;
 use crate::base::event::{Cause, CircuitState};
@@ -15,6 +17,10 @@ use crate::runtime::random::Random;
 
 /// The share of calls that a ramp admits at its very start, so that it is not in effect still open.
 const RAMP_FLOOR: f64 = 0.05;
+/// The retries of fewer calls are no outage.
+const LEAST_CALLS_IN_OUTAGE: u64 = 3;
+/// A circuit that is due for a probe and gets none for this long may be getting no traffic because it is down.
+const STAYS_DOWN_FOR: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 enum Phase {
@@ -22,10 +28,7 @@ enum Phase {
     Closed {
         ramp_credit: Option<f64>,
     },
-    /// `luck` is this break's draw for its jitter.
-    Open {
-        luck: f64,
-    },
+    Open,
     /// The probes that hold a slot, with their start, and the number that have succeeded.
     HalfOpen {
         running: Vec<(ProbeId, Time)>,
@@ -62,6 +65,19 @@ pub(crate) struct Sample {
     pub health: Health,
     /// Makes the call count even if its health is unknown.
     pub slow: bool,
+    /// An earlier attempt of its call has been counted.
+    pub is_repeat: bool,
+    /// When it started, if it ran out of time. It has been failing since then.
+    pub timed_out_from: Option<Time>,
+}
+
+/// The failures since the last answer.
+#[derive(Clone, Copy)]
+pub(super) struct Streak {
+    pub failures: u32,
+    /// Those that were the first of their call.
+    pub calls: u32,
+    began: Time,
 }
 
 pub(super) enum Decision {
@@ -83,9 +99,10 @@ pub(super) struct Machine {
     pub peers: Option<Box<Peers>>,
     phase: Phase,
     window: Window,
-    /// The failures since the last success, and when the first of them came.
-    pub streak: (u32, Time),
-    pub failed_probes: u32,
+    pub streak: Option<Streak>,
+    silence: Silence,
+    /// There while it is open or half-open, and afterwards for as long as its recovery is in doubt.
+    pub outage: Option<Box<Outage>>,
     last_probe: ProbeId,
 }
 
@@ -100,8 +117,9 @@ impl Machine {
             cause: Cause::Created,
             forced,
             phase: Phase::Closed { ramp_credit: None },
-            streak: (0, now),
-            failed_probes: 0,
+            streak: None,
+            silence: Silence::since(now),
+            outage: None,
             last_probe: ProbeId::MIN,
         };
         machine.follow_force(now);
@@ -116,13 +134,22 @@ impl Machine {
         };
         let (settings, forced) = (self.settings.clone(), self.forced.clone());
         let peers = settings.shared.then(Box::default);
-        Self { settings, forced, peers, phase, window: self.window.clone(), ..*self }
+        Self {
+            settings,
+            forced,
+            peers,
+            phase,
+            window: self.window.clone(),
+            outage: self.outage.clone(),
+            silence: self.silence.clone(),
+            ..*self
+        }
     }
 
     pub fn state(&self) -> CircuitState {
         match self.phase {
             Phase::Closed { .. } => CircuitState::Closed,
-            Phase::Open { .. } => CircuitState::Open,
+            Phase::Open => CircuitState::Open,
             Phase::HalfOpen { .. } => CircuitState::HalfOpen,
             Phase::ForcedOpen => CircuitState::ForcedOpen,
             Phase::ForcedClosed => CircuitState::ForcedClosed,
@@ -158,9 +185,9 @@ impl Machine {
     /// The time during which every call is refused.
     pub fn pause(&self) -> Option<Range<Time>> {
         match self.phase {
-            Phase::Open { luck } => {
+            Phase::Open => {
                 let fleet_break = self.peers.as_ref().and_then(|peers| peers.fleet_break);
-                Some(self.since..fleet_break.map_or_else(|| self.since + self.break_length(luck), |fleet| fleet.ends))
+                Some(self.since..fleet_break.map_or_else(|| self.since + self.break_length(), |fleet| fleet.ends))
             }
             Phase::ForcedOpen => Some(Time::MIN..self.force_ends()),
             _ => None,
@@ -172,7 +199,7 @@ impl Machine {
     pub fn fast_window(&self) -> Option<Range<Time>> {
         let harmless = self.has_sample(self.window.newest()) && self.excess(self.totals()).is_none();
         match self.phase {
-            Phase::Closed { .. } if harmless => Some(self.window.current()),
+            Phase::Closed { .. } if harmless && self.outage.is_none() => Some(self.window.current()),
             Phase::ForcedClosed => {
                 let Range { start, end } = self.window.current();
                 Some(start..end.min(self.force_ends()))
@@ -182,7 +209,7 @@ impl Machine {
     }
 
     /// Adds the successes of the last [fast window](Self::fast_window), then brings everything up to `now`.
-    pub fn catch_up(&mut self, successes: u64, now: Time) {
+    pub fn catch_up(&mut self, successes: (u64, Time), now: Time) {
         self.add_successes(successes);
         if self.force_has_ended(now) {
             self.reset(now);
@@ -190,13 +217,17 @@ impl Machine {
         self.window.advance(now);
         // If the clock has gone back, what began later begins now.
         self.since = self.since.min(now);
-        self.streak.1 = self.streak.1.min(now);
+        self.streak.iter_mut().for_each(|streak| streak.began = streak.began.min(now));
+        self.outage.iter_mut().for_each(|outage| outage.began = outage.began.min(now));
+        if matches!(self.phase, Phase::Closed { .. }) && now.since(self.since) >= self.settings.window {
+            self.outage = None;
+        }
     }
 
-    pub fn add_successes(&mut self, successes: u64) {
+    pub fn add_successes(&mut self, (successes, latest): (u64, Time)) {
         if successes > 0 {
             self.window.add(Totals { calls: successes, ..Totals::default() });
-            self.succeeded(successes);
+            self.answered(successes, latest);
         }
     }
 
@@ -204,25 +235,27 @@ impl Machine {
         self.forced.as_ref().is_some_and(|force| force.has_ended(now))
     }
 
-    fn succeeded(&mut self, successes: u64) {
-        self.streak.0 = 0;
+    fn answered(&mut self, successes: u64, latest: Time) {
+        self.streak = None;
+        self.silence = Silence::since(latest);
         self.peers.iter_mut().for_each(|peers| peers.successes += successes);
     }
 
     /// Whether the fleet, if there is one, leaves the next probe to this instance.
     fn may_probe(&mut self, now: Time) -> bool {
-        let luck = if let Phase::Open { luck } = self.phase { luck } else { 0.0 };
-        let jitter =
-            Duration::from_nanos((nanos(self.settings.open_for) as f64 * self.settings.open_jitter * luck) as u64);
+        let luck = self.outage.as_ref().filter(|_| matches!(self.phase, Phase::Open)).map_or(0.0, |outage| outage.luck);
+        let jitter = Duration::from_nanos((nanos(self.base_break()) as f64 * self.settings.open_jitter * luck) as u64);
         self.peers.as_mut().is_none_or(|peers| peers.may_probe(now, jitter))
     }
 
-    pub fn admit(&mut self, now: Time) -> Decision {
+    /// A call that `has_probed` in vain may itself be the trouble, so it leaves the next probe to any other that waits.
+    pub fn admit(&mut self, has_probed: bool, now: Time) -> Decision {
         let pause = self.pause();
         if let Some(pause) = pause.as_ref().filter(|pause| now < pause.end) {
             return Decision::Refused(time_left(pause, now));
         }
-        if self.peers.is_some() && !self.may_probe(now) {
+        let stands_back = has_probed && self.current_outage().is_some_and(Outage::has_waiting_calls);
+        if stands_back || (self.peers.is_some() && !self.may_probe(now)) {
             return Decision::Refused(None);
         }
         if pause.is_some() {
@@ -230,18 +263,21 @@ impl Machine {
         }
         // A ramp that refuses nothing would only hide outcomes from the window.
         let ramp_up = self.settings.ramp_up.filter(|_| self.enforces());
+        let patience = self.base_break();
         match &mut self.phase {
             Phase::HalfOpen { running, passed } => {
                 // A probe that hangs gives up its slot, though not its say.
                 running.retain_mut(|(_, started)| {
                     *started = now.min(*started);
-                    now.since(*started) < self.settings.open_for
+                    now.since(*started) < patience
                 });
                 if *passed as usize + running.len() >= self.settings.probes as usize && !running.is_empty() {
                     return Decision::Refused(None);
                 }
                 self.last_probe = ProbeId::MIN.saturating_add(self.last_probe.get() % LAST_PROBE);
                 running.push((self.last_probe, now));
+                // If it hangs, the next is let in after a break that suits the outage as it is now.
+                self.outage.iter_mut().for_each(|outage| outage.begin_break(outage.luck, now));
                 Decision::Probe(self.last_probe)
             }
             Phase::Closed { ramp_credit } => {
@@ -260,29 +296,65 @@ impl Machine {
 
     /// Takes the outcome of a call that was admitted in this epoch.
     pub fn record(&mut self, probe: Option<ProbeId>, sample: Sample, now: Time, random: &Random) {
-        let failed = sample.health == Health::Failure;
+        let (failed, answered) = (sample.health == Health::Failure, sample.health.is_answer());
         if let Phase::HalfOpen { running, passed } = &mut self.phase {
             running.retain(|(id, _)| Some(*id) != probe);
-            *passed += u32::from(sample.health == Health::Success);
+            *passed += u32::from(answered);
             if failed || sample.slow {
-                self.failed_probes = self.failed_probes.saturating_add(1);
-                self.open(Cause::ProbeFailed, now, random);
-            } else if sample.health == Health::Success && *passed >= self.settings.probes {
+                self.fail_probe(now, random);
+            } else if answered && *passed >= self.settings.probes {
+                // A permanent error may never have reached the dependency, so the recovery is in doubt.
+                let outage = self.outage.take().filter(|_| sample.health == Health::PermanentError);
                 self.recover(now);
+                self.outage = outage;
             }
             return;
         }
-        match sample.health {
-            Health::Unknown if !sample.slow => return,
-            Health::Unknown => {}
-            Health::Success => self.succeeded(1),
-            Health::Failure if self.streak.0 == 0 => self.streak = (1, now),
-            Health::Failure => self.streak.0 = self.streak.0.saturating_add(1),
+        if answered {
+            self.answered(1, now);
+        } else if failed {
+            let began = sample.timed_out_from.unwrap_or(now);
+            let streak = self.streak.get_or_insert(Streak { failures: 0, calls: 0, began });
+            streak.failures = streak.failures.saturating_add(1);
+            streak.calls = streak.calls.saturating_add((!sample.is_repeat).into());
+        } else if !sample.slow {
+            return;
         }
         self.window.add(one(failed, sample.slow));
-        if let (Phase::Closed { .. }, Some(cause)) = (&self.phase, self.reason_to_open(now)) {
+        let Phase::Closed { .. } = self.phase else { return };
+        if failed && self.outage.is_some() {
+            return self.fail_probe(now, random);
+        }
+        if sample.health == Health::Success || self.has_sample(self.totals()) {
+            self.outage = None;
+        }
+        if let Some(cause) = self.reason_to_open(now) {
             self.open(cause, now, random);
         }
+    }
+
+    /// Takes an answer to a call from an earlier epoch. If the circuit opened for want of one, the dependency was only slow.
+    pub fn record_late_answer(&mut self, now: Time) {
+        let in_set_break = self.settings.open_for.is_some() && self.pause().is_some_and(|pause| now < pause.end);
+        if !in_set_break && self.current_outage().is_some_and(|outage| outage.cause == Cause::Stalled) {
+            self.recover(now);
+        }
+    }
+
+    pub fn note_unanswered(&mut self, report: Unanswered, now: Time, random: &Random) {
+        if matches!(self.phase, Phase::Closed { .. }) && self.silence.note(report, self.min_calls(), now) {
+            self.open(Cause::Stalled, now, random);
+        }
+    }
+
+    /// Attempts have not been polled, so their having had no answer shows nothing.
+    pub fn excuse_silence(&mut self, now: Time) {
+        self.silence = Silence::since(now);
+    }
+
+    fn fail_probe(&mut self, now: Time, random: &Random) {
+        self.outage.iter_mut().for_each(|outage| outage.failed_probes = outage.failed_probes.saturating_add(1));
+        self.open(Cause::ProbeFailed, now, random);
     }
 
     pub fn recover(&mut self, now: Time) {
@@ -293,18 +365,24 @@ impl Machine {
     /// Starts a break, unless the circuit is forced.
     pub fn open(&mut self, cause: Cause, now: Time, random: &Random) {
         if !matches!(self.phase, Phase::ForcedOpen | Phase::ForcedClosed) {
-            self.enter(Phase::Open { luck: random.unit() }, cause, now);
+            self.outage.take_if(|_| cause == Cause::Forced);
+            self.outage.get_or_insert_with(|| Box::new(Outage::new(cause, now))).begin_break(random.unit(), now);
+            self.enter(Phase::Open, cause, now);
         }
     }
 
     fn reason_to_open(&self, now: Time) -> Option<Cause> {
-        let (totals, (streak, streak_began)) = (self.totals(), self.streak);
-        // The streak is the newest of the window's failures.
-        let outage = totals.failures.min(streak.into()) >= self.min_calls()
-            && self.settings.outage_after.is_some_and(|after| now.since(streak_began) >= after);
-        let in_a_row = self.settings.consecutive_failures.is_some_and(|limit| streak >= limit);
-        let excess = self.excess(totals).filter(|_| self.has_sample(totals));
-        excess.or(in_a_row.then_some(Cause::ConsecutiveFailures)).or(outage.then_some(Cause::Outage))
+        let totals = self.totals();
+        let is_outage = |streak: Streak| {
+            u64::from(streak.failures) >= self.min_calls()
+                && u64::from(streak.calls) >= self.min_calls().min(LEAST_CALLS_IN_OUTAGE)
+                && self.settings.outage_after.is_some_and(|after| now.since(streak.began) >= after)
+        };
+        let in_a_row =
+            |streak: Streak| self.settings.consecutive_failures.is_some_and(|limit| streak.failures >= limit);
+        (self.excess(totals).filter(|_| self.has_sample(totals)))
+            .or(self.streak.is_some_and(in_a_row).then_some(Cause::ConsecutiveFailures))
+            .or(self.streak.is_some_and(is_outage).then_some(Cause::Outage))
     }
 
     fn excess(&self, totals: Totals) -> Option<Cause> {
@@ -328,17 +406,37 @@ impl Machine {
         totals.calls >= self.min_calls()
     }
 
-    fn break_length(&self, luck: f64) -> Duration {
-        let (base, jitter) = (nanos(self.settings.open_for) as f64, self.settings.open_jitter);
-        let length = match self.settings.max_open_for.map(|cap| nanos(cap) as f64) {
-            None => base * (1.0 + jitter * luck),
-            // As with a backoff, the jitter stays under the cap.
-            Some(cap) => {
-                let doubled = base * f64::from(self.failed_probes).exp2();
-                (doubled.min(cap / (1.0 + jitter)) * (1.0 + jitter * luck)).max(base)
+    /// `None` unless it is open or half-open.
+    pub fn current_outage(&self) -> Option<&Outage> {
+        self.outage.as_deref().filter(|_| matches!(self.phase, Phase::Open | Phase::HalfOpen { .. }))
+    }
+
+    fn break_length(&self) -> Duration {
+        self.outage.as_ref().map_or(Duration::ZERO, |outage| outage.break_length(&self.settings))
+    }
+
+    /// As [`Outage::base_break`], or what it would be for an outage that began now.
+    pub fn base_break(&self) -> Duration {
+        let fresh = Outage::new(Cause::Outage, self.since);
+        self.outage.as_deref().unwrap_or(&fresh).base_break(&self.settings)
+    }
+
+    /// Whether it refuses calls, or would if they came: between short breaks it is no better than during them.
+    pub fn is_down(&self, now: Time) -> bool {
+        let next_probe = match &self.phase {
+            Phase::HalfOpen { running, passed: 0 } => {
+                running.last().map_or(self.since, |last| last.1 + self.base_break())
             }
+            _ => self.pause().map_or(Time::MIN, |pause| pause.end),
         };
-        Duration::from_nanos(length as u64)
+        let stays_down = |outage: &Outage| {
+            (self.settings.open_for.is_none() && outage.cause != Cause::Forced) || outage.failed_probes > 0
+        };
+        if self.current_outage().is_some_and(stays_down) {
+            now < next_probe + STAYS_DOWN_FOR
+        } else {
+            self.pause().is_some_and(|pause| now < pause.end)
+        }
     }
 
     pub fn configure(&mut self, settings: Arc<CircuitSettings>, now: Time) {
@@ -389,7 +487,7 @@ impl Machine {
     /// Whether a key's circuit is more than a window past any break, and past its ramp.
     pub fn is_idle(&self, now: Time) -> bool {
         let break_end = match (&self.phase, self.cause) {
-            (Phase::Open { luck }, _) => self.since + self.break_length(*luck),
+            (Phase::Open, _) => self.since + self.break_length(),
             (_, Cause::BreakEnded | Cause::ProbesSucceeded) => self.since,
             _ => return true,
         };
@@ -398,13 +496,12 @@ impl Machine {
 
     /// Whether it has no break and no outcome on record.
     pub fn is_as_new(&self, now: Time) -> bool {
-        let in_outage = matches!(self.phase, Phase::Open { .. } | Phase::HalfOpen { .. });
-        !in_outage && self.is_idle(now) && self.streak.0 == 0 && self.totals_at(now).calls == 0
+        self.current_outage().is_none() && self.is_idle(now) && self.streak.is_none() && self.totals_at(now).calls == 0
     }
 
     fn start_afresh(&mut self, phase: Phase, cause: Cause, now: Time) {
         self.window = Window::new(&self.settings, now);
-        (self.streak.0, self.failed_probes) = (0, 0);
+        (self.streak, self.outage, self.silence) = (None, None, Silence::since(now));
         self.enter(phase, cause, now);
     }
 

@@ -10,28 +10,31 @@ mod gate;
 mod machine;
 #[cfg(test)]
 mod models;
+mod outage;
 #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
 mod peers;
-mod successes;
+mod silence;
+mod stripe_counts;
 mod window;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use gate::Ticket;
-use gate::{BLOCKED, CLEAR, OBSERVING, gate_of};
+use gate::{BLOCKED, CLEAR, NOTICES_STALLS, OBSERVING, gate_of};
 use machine::{Decision, Machine, time_left};
 pub(crate) use machine::{Force, Sample};
 use peers::Order;
 #[cfg(feature = "redis")]
 pub(crate) use peers::{FleetBreak, News, Report};
-use successes::Successes;
+pub(crate) use silence::Unanswered;
+use stripe_counts::StripeCounts;
 pub(crate) use window::Totals;
 
 use crate::base::classify::Health;
 use crate::base::event::{Cause, CircuitState, Event};
 use crate::mechanism::keyed::State;
-use crate::options::{CircuitSettings, Options};
+use crate::options::{CircuitSettings, Options, StallAfter};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, publish};
@@ -43,7 +46,9 @@ pub(crate) struct CircuitBreaker {
     fast_window: Published,
     /// The length of `slow_after`. Relaxed: a call that races with a reload may use either.
     slow_after: AtomicU64,
-    successes: Successes,
+    /// A stripe that has counted this many refusals has the break worked out again. Relaxed: it only sets the pace.
+    refusals_that_matter: AtomicU64,
+    counts: StripeCounts,
     locked: Mutex<Locked>,
     name: Arc<str>,
     keyed: bool,
@@ -60,9 +65,11 @@ struct Locked {
 /// A circuit at one moment.
 pub(crate) struct Status {
     pub state: CircuitState,
+    /// While it is open or half-open, this and the cause are those of its first opening.
     pub age: Duration,
     pub cause: Cause,
     pub retry_after: Option<Duration>,
+    pub is_down: bool,
     pub force: Option<Force>,
     pub window: Totals,
     pub changes: u64,
@@ -77,7 +84,8 @@ impl CircuitBreaker {
             pause: Published::default(),
             fast_window: Published::default(),
             slow_after: AtomicU64::new(0),
-            successes: Successes::new(narrow),
+            refusals_that_matter: AtomicU64::new(0),
+            counts: StripeCounts::new(narrow),
             locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0 }),
             name: name.clone(),
             keyed: false,
@@ -94,24 +102,36 @@ impl CircuitBreaker {
         (gate & CLEAR != 0).then(|| Ticket::new(gate))
     }
 
-    /// A ticket, or the time until there may be one.
-    pub fn admit(&self, now: Time) -> Result<Ticket, Option<Duration>> {
-        if self.is_open() {
-            let pause = self.pause.get();
-            if pause.contains(&now) {
-                return Err(time_left(&pause, now));
+    /// A ticket, or the time until there may be one. `has_probed` is as in [`Machine::admit`].
+    pub fn admit(&self, has_probed: bool, now: Time) -> Result<Ticket, Option<Duration>> {
+        let mut uncounted = u64::from(!has_probed);
+        if let Some(left) = self.break_left(now) {
+            if has_probed
+                || self.counts.count_refusal(Stripe::current()) < self.refusals_that_matter.load(Ordering::Relaxed)
+            {
+                return Err(left);
             }
+            uncounted = 0;
         }
         self.decide(now, None, &mut Deferred::default(), |machine| {
-            let decision = machine.admit(now);
+            let decision = machine.admit(has_probed, now);
             let ticket = Ticket::new(gate_of(machine));
             match decision {
                 Decision::Call => Ok(ticket),
                 Decision::Probe(id) => Ok(ticket.for_probe(id)),
-                Decision::Refused(wait) if machine.enforces() => Err(wait),
-                Decision::Refused(_) => Ok(ticket.uncounted()),
+                Decision::Refused(wait) => {
+                    machine.outage.iter_mut().for_each(|outage| outage.add_refusals(uncounted));
+                    if machine.enforces() { Err(wait) } else { Ok(ticket.uncounted()) }
+                }
             }
         })
+    }
+
+    /// `Some` during a break that is enforced, with the time left of it unless it has no end.
+    #[inline]
+    pub fn break_left(&self, now: Time) -> Option<Option<Duration>> {
+        let pause = self.is_open().then(|| self.pause.get()).filter(|pause| pause.contains(&now))?;
+        Some(time_left(&pause, now))
     }
 
     /// Whether calls are being refused, probes aside.
@@ -138,24 +158,47 @@ impl CircuitBreaker {
     #[inline]
     pub fn count_success(&self, ticket: Ticket, stripe: Stripe, time: Time) -> bool {
         // A ticket that is not counted is an open circuit's, and no stripe ever counts for such an epoch.
-        self.fast_window.get().contains(&time) && self.successes.count(ticket.epoch(), stripe)
+        self.fast_window.get().contains(&time) && self.counts.count(ticket.epoch(), stripe, time)
     }
 
     /// Hands in a ticket. Each is handed in once, or counted by [`count_success`](Self::count_success).
     pub fn record(&self, ticket: Ticket, sample: Sample, stripe: Stripe, now: impl FnOnce() -> Time) {
-        let says_nothing = sample == Sample { health: Health::Unknown, slow: false };
+        let says_nothing = sample.health == Health::Unknown && !sample.slow;
         if !ticket.is_counted() || (says_nothing && !ticket.is_probe()) {
             return;
         }
         let now = now();
-        if sample == (Sample { health: Health::Success, slow: false }) && self.count_success(ticket, stripe, now) {
+        if sample.health.is_answer() && !sample.slow && self.count_success(ticket, stripe, now) {
             return;
         }
         self.decide(now, Some(stripe), &mut Deferred::default(), |machine| {
             if machine.epoch == ticket.epoch() {
                 machine.record(ticket.probe(), sample, now, &self.context.random);
+            } else if sample.health.is_answer() && !sample.slow {
+                machine.record_late_answer(now);
             }
         });
+    }
+
+    #[inline]
+    pub fn notices_stalls(&self) -> bool {
+        self.gate.load(Ordering::Relaxed) & NOTICES_STALLS != 0
+    }
+
+    pub fn stall_after(&self) -> StallAfter {
+        self.locked.lock().machine.settings.stall_after
+    }
+
+    pub fn note_unanswered(&self, report: Unanswered) {
+        let now = clock::now();
+        self.decide(now, None, &mut Deferred::default(), |machine| {
+            machine.note_unanswered(report, now, &self.context.random);
+        });
+    }
+
+    pub fn excuse_silence(&self) {
+        let now = clock::now();
+        self.decide(now, None, &mut Deferred::default(), |machine| machine.excuse_silence(now));
     }
 
     /// Forces the circuit, or with `None` resets it: on every instance, if it is shared.
@@ -182,11 +225,12 @@ impl CircuitBreaker {
             self.decide(now, None, &mut Deferred::default(), |_| ());
         }
         let Locked { machine, enrolled, changes } = &mut *self.locked.lock();
-        machine.add_successes(self.successes.collect(*enrolled));
+        machine.add_successes(self.counts.collect(*enrolled));
         Status {
             state: machine.state(),
-            age: now.since(machine.since),
-            cause: machine.cause,
+            age: now.since(machine.current_outage().map_or(machine.since, |outage| outage.began)),
+            cause: machine.current_outage().map_or(machine.cause, |outage| outage.cause),
+            is_down: machine.is_down(now),
             retry_after: machine.pause().and_then(|pause| time_left(&pause, now.max(machine.since))),
             force: machine.forced.as_deref().cloned(),
             window: machine.totals_at(now),
@@ -206,7 +250,8 @@ impl CircuitBreaker {
         let mut locked = self.locked.lock();
         let Locked { machine, enrolled, changes } = &mut *locked;
         let (from, epoch) = (machine.state(), machine.epoch);
-        machine.catch_up(self.successes.collect(*enrolled), now);
+        machine.catch_up(self.counts.collect(*enrolled), now);
+        self.collect_refusals(machine);
         let result = step(machine);
         let (to, cause) = (machine.state(), machine.cause);
 
@@ -216,7 +261,7 @@ impl CircuitBreaker {
         let fast_window = machine.fast_window();
         // Even before there is a fast window, so that the stripes are allocated by the first call and not by a later one.
         if let Some(stripe) = stripe.filter(|_| fast_window.is_some() || machine.admits_all()) {
-            self.successes.enrol(stripe, machine.epoch, enrolled);
+            self.counts.enrol(stripe, machine.epoch, enrolled);
         }
         self.fast_window.set(fast_window);
         self.publish(machine);
@@ -230,7 +275,13 @@ impl CircuitBreaker {
         result
     }
 
+    fn collect_refusals(&self, machine: &mut Machine) {
+        machine.outage.iter_mut().for_each(|outage| outage.add_refusals(self.counts.collect_refusals()));
+    }
+
     fn publish(&self, machine: &Machine) {
+        let matter = machine.outage.as_ref().map_or(u64::MAX, |outage| outage.refusals_that_matter(&machine.settings));
+        publish(&self.refusals_that_matter, matter, Ordering::Relaxed);
         self.pause.set(machine.pause());
         publish(&self.slow_after, machine.settings.slow_after.map_or(u64::MAX, clock::nanos), Ordering::Relaxed);
         publish(&self.gate, gate_of(machine), Ordering::Release);
@@ -262,7 +313,7 @@ impl State for CircuitBreaker {
 
     fn copy_for_key(&self, pinned: bool) -> Self {
         let Locked { machine, enrolled, .. } = &mut *self.locked.lock();
-        machine.add_successes(self.successes.collect(*enrolled));
+        machine.add_successes(self.counts.collect(*enrolled));
         Self { keyed: true, ..Self::create(&self.name, machine.copy(), !pinned, &self.context) }
     }
 

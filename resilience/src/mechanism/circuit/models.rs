@@ -17,7 +17,7 @@ fn settings() -> CircuitSettings {
     let mut options = Options::default();
     options.fill(Group::Circuit, &Options::default());
     let defaults = CircuitSettings::read(&options);
-    CircuitSettings { min_calls: 1, window: 10 * DAY, open_for: DAY, open_jitter: 0.0, ..defaults }
+    CircuitSettings { min_calls: 1, window: 10 * DAY, open_for: Some(DAY), open_jitter: 0.0, ..defaults }
 }
 
 #[derive(Clone)]
@@ -52,11 +52,16 @@ impl Model {
     }
 
     fn admit(&self) -> Result<Ticket, Option<Duration>> {
-        self.breaker.admit_if_clear().map_or_else(|| self.breaker.admit(self.now), Ok)
+        self.breaker.admit_if_clear().map_or_else(|| self.breaker.admit(false, self.now), Ok)
     }
 
     fn record(&self, ticket: Ticket, health: Health, stripe: Stripe) {
-        self.breaker.record(ticket, Sample { health, slow: false }, stripe, || self.now);
+        self.breaker.record(
+            ticket,
+            Sample { health, slow: false, is_repeat: false, timed_out_from: None },
+            stripe,
+            || self.now,
+        );
     }
 
     fn call(&self, health: Health, stripe: Stripe) {
@@ -262,7 +267,7 @@ fn the_jitter_of_a_fleets_break_is_drawn_from_the_registrys_generator() {
 
         // Out of touch, an instance waits for its jitter before it probes.
         let (probes_at, margin) = (DAY + DAY.mul_f64(seeded().unit()), Duration::from_millis(1));
-        assert!(breaker.admit(now + (probes_at - margin)).is_err());
-        assert!(breaker.admit(now + (probes_at + margin)).unwrap().is_probe());
+        assert!(breaker.admit(false, now + (probes_at - margin)).is_err());
+        assert!(breaker.admit(false, now + (probes_at + margin)).unwrap().is_probe());
     });
 }

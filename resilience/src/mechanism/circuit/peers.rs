@@ -51,6 +51,8 @@ pub(crate) struct Report {
     pub successes: u64,
     /// The failures since the last success.
     pub streak: u32,
+    /// `open_for`, or the break that follows the outage as this instance sees it.
+    pub base_break: std::time::Duration,
     /// Whether it is open or half-open, and not because the fleet is.
     pub own_open: bool,
     pub wants_probe: bool,
@@ -87,6 +89,7 @@ impl CircuitBreaker {
     pub fn report(&self) -> Option<Report> {
         self.decide(clock::now(), None, &mut Deferred::default(), |machine| {
             let (state, window, min_calls) = (machine.state(), machine.totals(), machine.min_calls());
+            let base_break = machine.base_break();
             let peers = machine.peers.as_mut()?;
             let forced = matches!(state, CircuitState::ForcedOpen | CircuitState::ForcedClosed);
             Some(Report {
@@ -94,7 +97,8 @@ impl CircuitBreaker {
                 min_calls,
                 window: if forced { Totals::default() } else { window },
                 successes: peers.successes,
-                streak: if forced { 0 } else { machine.streak.0 },
+                streak: machine.streak.filter(|_| !forced).map_or(0, |streak| streak.failures),
+                base_break,
                 own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.fleet_break.is_none(),
                 wants_probe: std::mem::take(&mut peers.wants_probe),
                 probing: state == CircuitState::HalfOpen,
@@ -151,7 +155,7 @@ impl Machine {
                 if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < fleet_break.ends) {
                     self.open(Cause::Fleet, now, random);
                 }
-                self.failed_probes = fleet_break.failed_probes;
+                self.outage.iter_mut().for_each(|outage| outage.failed_probes = fleet_break.failed_probes);
                 self.peers.iter_mut().for_each(|peers| peers.fleet_break = Some(fleet_break));
             }
             (News::Recovered, CircuitState::Open | CircuitState::HalfOpen) => self.recover(now),

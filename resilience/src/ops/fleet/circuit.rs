@@ -101,8 +101,8 @@ impl CircuitLink {
             .with("failure_count", settings.failure_count.unwrap_or(0))
             .with("consecutive_failures", settings.consecutive_failures.unwrap_or(0))
             .with("outage_after", settings.outage_after.map_or(0, millis))
-            .with("open_for", millis(settings.open_for))
-            .with("max_open_for", millis(settings.max_open_for.unwrap_or(settings.open_for)))
+            .with("open_for", millis(report.base_break))
+            .with("max_open_for", millis(settings.open_for.and(settings.max_open_for).unwrap_or(report.base_break)))
     }
 
     /// `local` gives a time of Redis's on our clock.

@@ -38,6 +38,8 @@ pub struct Health {
     pub circuits: Vec<CircuitHealth>,
     /// The names that were called critical and that no circuit has, in order.
     pub unknown_critical: Vec<String>,
+    /// The bulkheads that are [stuck](crate::report::BulkheadSnapshot::stuck), in order of name.
+    pub stuck_bulkheads: Vec<String>,
     /// Whether the last exchange with Redis succeeded. `None` if the registry has joined no fleet.
     pub redis_reachable: Option<bool>,
     /// Whether the latest configuration was refused. [`Registry::snapshot`] says why.
@@ -54,7 +56,7 @@ pub struct CircuitHealth {
     pub status: Status,
     /// Its state.
     pub state: CircuitState,
-    /// When it came to that state.
+    /// When it came to that state. Open and half-open are one outage, however many probes fail.
     pub since: SystemTime,
     /// How long ago that was.
     pub age: Duration,
@@ -98,13 +100,19 @@ impl Registry {
         let circuits: Vec<CircuitHealth> =
             snapshot.circuits.iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
 
+        let stuck = snapshot.bulkheads.iter().filter(|bulkhead| bulkhead.stuck);
+        let stuck_bulkheads: Vec<String> = stuck.map(|bulkhead| bulkhead.name.clone()).collect();
         let reload_failed = snapshot.reloads.last_error.is_some();
-        let troubled = reload_failed || !unknown_critical.is_empty() || snapshot.redis_reachable == Some(false);
+        let troubled = reload_failed
+            || !unknown_critical.is_empty()
+            || !stuck_bulkheads.is_empty()
+            || snapshot.redis_reachable == Some(false);
         let best = if troubled { Status::Degraded } else { Status::Healthy };
         Health {
             status: circuits.iter().map(|circuit| circuit.status).fold(best, Status::max),
             circuits,
             unknown_critical,
+            stuck_bulkheads,
             redis_reachable: snapshot.redis_reachable,
             reload_failed,
         }
@@ -112,8 +120,8 @@ impl Registry {
 
     /// Names the circuits without which the service is of no use, in place of any named before.
     ///
-    /// One of them makes the service [`NotReady`](Status::NotReady) while it is forced open or in its break. Readiness
-    /// returns as the break ends, so that the call that probes can arrive. A name that no circuit has is reported in
+    /// One of them makes the service [`NotReady`](Status::NotReady) while it is forced open or in an outage. Readiness
+    /// returns once the circuit is due for a probe and gets none, so that the call that probes can arrive. A name that no circuit has is reported in
     /// [`Health::unknown_critical`].
     pub fn set_critical(&self, circuits: impl IntoIterator<Item = impl Into<String>>) {
         let circuits = circuits.into_iter().map(Into::into).collect();
@@ -132,7 +140,7 @@ impl CircuitHealth {
     fn of(circuit: &CircuitSnapshot, critical: &BTreeSet<String>, now: SystemTime) -> Self {
         let critical = critical.contains(&circuit.name);
         let closed = matches!(circuit.state, CircuitState::Closed | CircuitState::ForcedClosed);
-        let status = if critical && circuit.refusing {
+        let status = if critical && circuit.is_down {
             Status::NotReady
         } else if closed && circuit.keys_in_break == 0 {
             Status::Healthy

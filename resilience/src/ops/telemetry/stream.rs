@@ -148,7 +148,9 @@ struct Inbox {
 impl Inbox {
     /// Returns the reader, if it is to be woken.
     fn push(&mut self, record: Record) -> Option<Waker> {
-        let frequent = record.event.is_per_call() || matches!(record.event, Event::StateChanged { keyed: true, .. });
+        let frequent = record.event.is_per_call()
+            || record.event.is_probing()
+            || matches!(record.event, Event::StateChanged { keyed: true, .. });
         let queue = &mut self.queues[usize::from(frequent)];
         if queue.len() == EventStream::CAPACITY {
             queue.pop_front();

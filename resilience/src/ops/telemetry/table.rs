@@ -122,7 +122,7 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| {
             for circuit in &all.circuits {
                 for state in CircuitState::ALL {
-                    put(&[&circuit.name, state.as_str()], (circuit.state == state).into());
+                    put(&[&circuit.name, state.as_str()], (circuit.state_by_clock() == state).into());
                 }
             }
         },

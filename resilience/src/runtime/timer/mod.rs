@@ -1,12 +1,14 @@
 //! The one timer of a call, armed only when the call has to wait.
 
 mod alarms;
+mod lazy;
 
 use std::sync::Once;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub(crate) use alarms::Alarm;
+pub(crate) use lazy::{LazyAlarm, LazyAlarms};
 
 use crate::runtime::clock::{self, Time};
 

@@ -1,5 +1,6 @@
-//! The successes that threads have counted under a fast window, and that the machine has not been told of yet.
+//! The successes and the refusals that threads have counted without the lock, and that the machine has not been told of yet.
 
+use crate::runtime::clock::Time;
 use crate::runtime::sync::{AtomicU64, Ordering, Stripe, StripeSet, Striped};
 
 /// A stripe that has counted this many refuses more until it is enrolled again.
@@ -12,48 +13,64 @@ struct Count {
     counted: AtomicU64,
     /// The count at the last collection.
     collected: AtomicU64,
+    last_success: AtomicU64,
+    refusals: AtomicU64,
 }
 
-pub(super) struct Successes(Striped<Count>);
+pub(super) struct StripeCounts(Striped<Count>);
 
 #[inline]
 fn tag(epoch: u32) -> u64 {
     u64::from(epoch.wrapping_add(1)) << 32
 }
 
-impl Successes {
+impl StripeCounts {
     pub fn new(narrow: bool) -> Self {
         Self(if narrow { Striped::narrow() } else { Striped::wide() })
     }
 
     /// Counts a success, unless the stripe is not enrolled for its epoch.
     #[inline]
-    pub fn count(&self, epoch: u32, stripe: Stripe) -> bool {
+    pub fn count(&self, epoch: u32, stripe: Stripe, time: Time) -> bool {
         match self.0.owned(stripe) {
-            Some(Count { counted, .. }) => {
+            Some(Count { counted, last_success, .. }) => {
+                last_success.store(time.as_nanos(), Ordering::Relaxed);
                 let next = next(counted.load(Ordering::Relaxed), epoch);
                 next.map(|next| counted.store(next, Ordering::Relaxed)).is_some()
             }
-            None => self.count_shared(epoch, stripe),
+            None => self.count_shared(epoch, stripe, time),
         }
     }
 
     #[inline(never)]
-    fn count_shared(&self, epoch: u32, stripe: Stripe) -> bool {
-        self.0.get(stripe).counted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| next(word, epoch)).is_ok()
+    fn count_shared(&self, epoch: u32, stripe: Stripe, time: Time) -> bool {
+        let Count { counted, last_success, .. } = self.0.get(stripe);
+        last_success.store(time.as_nanos(), Ordering::Relaxed);
+        counted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| next(word, epoch)).is_ok()
     }
 
-    /// Under the lock: the successes since the last collection.
-    pub fn collect(&self, enrolled: StripeSet) -> u64 {
+    /// Returns how many the stripe has counted since they were last collected.
+    pub fn count_refusal(&self, stripe: Stripe) -> u64 {
+        self.0.get(stripe).refusals.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub fn collect_refusals(&self) -> u64 {
+        let counted = self.0.iter().filter(|count| count.refusals.load(Ordering::Relaxed) > 0);
+        counted.map(|count| count.refusals.swap(0, Ordering::Relaxed)).sum()
+    }
+
+    /// Under the lock: the successes since the last collection, and the time of the latest.
+    pub fn collect(&self, enrolled: StripeSet) -> (u64, Time) {
         let new = |count: &Count| {
             let counted = count.counted.load(Ordering::Relaxed);
             let new = counted - count.collected.load(Ordering::Relaxed);
             if new > 0 {
                 count.collected.store(counted, Ordering::Relaxed);
             }
-            new
+            (new, if new > 0 { count.last_success.load(Ordering::Relaxed) } else { 0 })
         };
-        self.0.among(enrolled).map(new).sum()
+        let (sum, latest) = self.0.among(enrolled).map(new).fold((0, 0), |all, one| (all.0 + one.0, all.1.max(one.1)));
+        (sum, Time::from_nanos(latest))
     }
 
     /// Under the lock, just after a collection, on the stripe's own thread: lets it count for this epoch.

@@ -1,0 +1,42 @@
+//! Whether an attempt that ran out of time is the dependency's fault. It is only if that had a fair share of the time.
+
+use std::time::Duration;
+
+use super::call::{Call, Cutoff};
+use crate::base::rejection::RejectionKind;
+use crate::runtime::clock::{self, Time};
+
+/// A task that is being polled hears of its timeout within this, or a tenth of its time if that is more.
+const LATE: Duration = Duration::from_millis(50);
+
+impl Call {
+    /// Ends the running attempt's time, and notes whether the dependency is to blame.
+    #[cold]
+    pub(super) fn time_out(&mut self, cutoff: Cutoff) -> RejectionKind {
+        let Some(started) = self.attempt.timing().started.or(self.attempt.watch.map(|watch| watch.since)) else {
+            return cutoff.limit;
+        };
+        let was_polled = was_polled(started, cutoff.at);
+        if let Some(circuit) = self.params.circuit().filter(|_| !was_polled) {
+            circuit.excuse_silence();
+        }
+        let was_fair = cutoff.limit != RejectionKind::DeadlineExceeded || self.is_fair_share(cutoff.at.since(started));
+        self.attempt.is_excused = !(was_polled && was_fair);
+        cutoff.limit
+    }
+
+    /// Whether what queues, earlier attempts and the caller left of the deadline was enough for an answer.
+    fn is_fair_share(&self, share: Duration) -> bool {
+        let plan = self.plan();
+        let enough = plan.policy_state.slowest_answer.get().saturating_mul(2);
+        match plan.policy.timeout.or(plan.policy.deadline) {
+            Some(due) => share >= due - due / 10 || (share > enough && (share >= due / 2 || !self.history.has_queued)),
+            None => share > enough,
+        }
+    }
+}
+
+/// If not, the body may have had its answer, or been ready for its next step, for most of the time.
+fn was_polled(started: Time, cutoff: Time) -> bool {
+    clock::now().since(cutoff) <= LATE.max(cutoff.since(started) / 10)
+}
