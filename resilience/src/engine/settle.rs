@@ -81,7 +81,7 @@ impl Call {
     /// Returns the outcome that ends the call, if one does.
     #[inline]
     fn settle_other<T, E>(&mut self, latest: Kept<T, E>, keeper: &mut impl Keeper<T, E>) -> Option<Kept<T, E>> {
-        if let Some(earlier) = keeper.take() {
+        if let Some(earlier) = keeper.take().filter(|_| !self.attempt.has_started()) {
             self.finish_with_earlier(earlier.1);
             return Some(earlier);
         }

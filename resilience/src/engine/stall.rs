@@ -46,10 +46,10 @@ impl Call {
     }
 
     /// The body has to wait. Says whether the attempt has been cut short for another that needs its slot.
-    #[inline]
+    #[inline(always)]
     pub(super) fn watch_for_stall(&mut self, waker: &Waker) -> bool {
-        if let Some(watch) = self.attempt.watch {
-            return self.look_again(watch, waker);
+        if self.attempt.watch.is_some() {
+            return self.look_again(waker);
         }
         if self.params.circuit().is_some_and(CircuitBreaker::notices_stalls) {
             let (alarms, now) = (self.lazy_alarms(), clock::soon());
@@ -60,7 +60,8 @@ impl Call {
         false
     }
 
-    fn look_again(&mut self, mut watch: Watch, waker: &Waker) -> bool {
+    fn look_again(&mut self, waker: &Waker) -> bool {
+        let Some(mut watch) = self.attempt.watch else { return false };
         let has_rung = self.lazy_alarms().has_rung(watch.alarm, Some(waker));
         if !has_rung && watch.listed.is_none() {
             return false;
