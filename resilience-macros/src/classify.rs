@@ -149,6 +149,11 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
                     _ => #otherwise,
                 }
             }
+
+            fn describe(&self) -> #path::Option<#path::String> {
+                use #path::dispatch::*;
+                (&&&#path::Dispatch::of(self)).text(self)
+            }
         }
 
         #[automatically_derived]

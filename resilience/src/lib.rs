@@ -71,7 +71,7 @@ pub use base::classify::{Classify, Verdict};
 pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
 pub use base::rejection::{Rejection, RejectionKind};
-pub use engine::{attempt, remaining, settle_cost};
+pub use engine::{Retrying, Task, attempt, remaining, settle_cost, spawn, stop_retries};
 pub use mechanism::counters::StopReason;
 #[cfg(feature = "admin")]
 pub use ops::admin;
@@ -91,6 +91,7 @@ pub mod call {
     pub use crate::api::policy::{
         ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback, WithFallbackStream,
     };
+    pub use crate::engine::NoHook;
 }
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.

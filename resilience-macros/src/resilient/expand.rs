@@ -132,10 +132,12 @@ impl Expansion<'_> {
             // Only `classify` can have a value retried, and the type of an `impl Trait` is not known here.
             let keeps_values = self.options.classify.is_some()
                 && !mentions(&function.output.to_token_stream(), &Ident::new("impl", Span::call_site()));
+            let (describe, on_retry) = (self.describe(), self.on_retry());
+            let reporter = quote!(#path::Reporter { describe: #describe, on_retry: &mut #on_retry });
             let depth = if keeps_values { quote!(&&&) } else { quote!(&&) };
             quote! {
                 let mut #kept = { use #path::dispatch::*; (#depth #returns).keeper() };
-                loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments, &mut #kept) { break #ended; } }
+                loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments, &mut #kept, #reporter) { break #ended; } }
             }
         } else {
             quote!(#attempt #call.settle_last(#arguments))
@@ -154,7 +156,11 @@ impl Expansion<'_> {
         let [call, returns] = ["call", "returns"].map(hidden);
         let (body, classify, reject) =
             (self.body(function, &quote!(), &replay.in_body), self.classify(), self.reject());
-        Ok((replay.before_call, quote!(#call.run(#returns.attempts(|| #body), #classify, #reject))))
+        let (describe, on_retry) = (self.describe(), self.on_retry());
+        Ok((
+            replay.before_call,
+            quote!(#call.run(#returns.attempts(|| #body), #classify, #reject, #describe, #on_retry)),
+        ))
     }
 
     /// The user's block as a future. A `return` that is never taken gives it its type, for `?` and for coercions.
@@ -187,6 +193,19 @@ impl Expansion<'_> {
                 })
             }
         })
+    }
+
+    fn describe(&self) -> TokenStream {
+        let (path, [returns, error]) = (self.path(Span::call_site()), ["returns", "error"].map(hidden));
+        quote!(#returns.describe(|#error| {
+            use #path::dispatch::*;
+            (&&&#path::Dispatch::of(#error)).text(#error)
+        }))
+    }
+
+    fn on_retry(&self) -> TokenStream {
+        let (path, returns) = (self.path(Span::call_site()), hidden("returns"));
+        self.options.on_retry.as_ref().map_or_else(|| quote!(#path::NoHook), |hook| quote!(#returns.on_retry(#hook)))
     }
 
     fn reject(&self) -> TokenStream {

@@ -23,6 +23,7 @@ pub struct Options {
     pub cost: Option<TokenStream>,
     pub classify: Option<TokenStream>,
     pub on_reject: Option<TokenStream>,
+    pub on_retry: Option<TokenStream>,
     pub fallback: Option<TokenStream>,
     /// Every word at the top level.
     words: Vec<Ident>,
@@ -44,6 +45,7 @@ impl Parse for Options {
                 "cost" => options.cost = code("items.len() as u32")?,
                 "classify" => options.classify = code("|result| Verdict::transient()")?,
                 "on_reject" => options.on_reject = code("MyError::Unavailable")?,
+                "on_retry" => options.on_retry = code("|error, retry| warn!(%error, retry.attempt)")?,
                 "fallback" => options.fallback = code("|_| cached(id)")?,
                 _ if input.peek(token::Paren) => options.parse_group(word, input)?,
                 _ => options.entries.push(Entry { word: word.clone(), inner: None, value: parse_value(word, input)? }),
@@ -114,6 +116,9 @@ impl Options {
         {
             return Err(Error::new_spanned(literal, "`policy` must be a name, as in `policy = \"payments\"`"));
         }
+        if let Some(word) = self.word("on_retry").filter(|_| !self.can_retry() && !self.can_hedge()) {
+            return Err(Error::new(word.span(), "`on_retry` would never run: add `retry` or `hedge`"));
+        }
         Ok(())
     }
 
@@ -141,13 +146,13 @@ impl Options {
 
     /// The options that are expressions over the function's arguments.
     pub fn expressions(&mut self) -> impl Iterator<Item = &mut TokenStream> {
-        [&mut self.key, &mut self.cost, &mut self.classify, &mut self.on_reject, &mut self.fallback]
+        [&mut self.key, &mut self.cost, &mut self.classify, &mut self.on_reject, &mut self.on_retry, &mut self.fallback]
             .into_iter()
             .flatten()
     }
 
     /// Those of them that run after the body.
     pub fn after_body(&self) -> TokenStream {
-        [&self.classify, &self.on_reject, &self.fallback].into_iter().flatten().cloned().collect()
+        [&self.classify, &self.on_reject, &self.on_retry, &self.fallback].into_iter().flatten().cloned().collect()
     }
 }

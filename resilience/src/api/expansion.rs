@@ -1,9 +1,11 @@
 //! Everything that the macros' output names. None of it is public API.
 
 use std::marker::PhantomData;
+pub use std::option::Option;
 pub use std::option::Option::{None, Some};
 use std::pin::Pin;
 pub use std::result::Result::{Err, Ok};
+pub use std::string::String;
 use std::task::{Context, Poll};
 pub use std::time::Duration;
 pub use std::{any::type_name_of_val, pin::pin};
@@ -14,7 +16,8 @@ use pin_project_lite::pin_project;
 pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::rejection::{FromRejection, Rejection};
-use crate::engine::{KeepError, KeepNothing, KeepResult};
+use crate::engine::{KeepError, KeepNothing, KeepResult, Retrying};
+pub use crate::engine::{NoHook, Reporter};
 pub use crate::options::{Entry, Finding, Input, check_attribute, constant};
 pub use crate::registry::{Abilities, Site};
 pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
@@ -23,8 +26,8 @@ pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
 pub mod dispatch {
     pub use super::{ByClone, ByNothing, KeepsError, KeepsNothing, KeepsResult};
     pub use crate::base::classify::dispatch::{
-        FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing, ViaPointer, ViaPointerBound,
-        ViaPointerSources, ViaReport, ViaSources,
+        AsDisplay, AsError, AsNothing, FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing,
+        ViaPointer, ViaPointerBound, ViaPointerSources, ViaReport, ViaSources,
     };
 }
 
@@ -72,6 +75,18 @@ impl<T, E> Returns<T, E> {
     #[inline]
     pub fn attempts<F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>>(&self, attempts: F) -> F {
         attempts
+    }
+
+    /// The `on_retry` option.
+    #[inline]
+    pub fn on_retry<F: FnMut(&E, Retrying)>(&self, hook: F) -> F {
+        hook
+    }
+
+    /// What gives an error's text.
+    #[inline]
+    pub fn describe(&self, describe: fn(&E) -> Option<String>) -> fn(&E) -> Option<String> {
+        describe
     }
 
     /// Calls the `fallback` option.

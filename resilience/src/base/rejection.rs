@@ -55,19 +55,67 @@ impl RejectionKind {
 }
 
 /// A call that a policy refused or cut short. It enters your own error type through `From`.
+///
+/// If an earlier attempt of the call failed, the last of its [sources](Error::source) has the text of that error.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rejection(Details);
 
 /// The source of every [`Rejection`]. `#[error(transparent)]` hides the rejection itself from a walk of the source
 /// chain, but not its source.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(crate) struct Details {
     pub kind: RejectionKind,
     name: Arc<str>,
     retry_after: Option<Duration>,
+    pub circumstances: Circumstances,
+}
+
+/// Rejections are equal whatever their calls had been through.
+impl PartialEq for Details {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind, &self.name, self.retry_after) == (other.kind, &other.name, other.retry_after)
+    }
+}
+
+impl Eq for Details {}
+
+/// What the call had been through.
+#[derive(Clone, Debug)]
+pub(crate) struct Circumstances {
+    pub attempts: u32,
+    pub may_have_run: bool,
     /// Time ran out, but not because the dependency was slow.
     pub is_excused: bool,
+    pub last_error: Option<LastError>,
 }
+
+/// The text of an attempt's error. The error itself is gone, since it may have held a connection.
+#[derive(Clone)]
+pub(crate) struct LastError(Arc<String>);
+
+impl LastError {
+    pub fn new(mut text: String) -> Self {
+        /// An error may quote a whole response.
+        const LONGEST: usize = 4_096;
+        text.truncate(text.floor_char_boundary(LONGEST));
+        text.shrink_to_fit();
+        Self(Arc::new(text))
+    }
+}
+
+impl fmt::Display for LastError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an earlier attempt failed: {}", self.0)
+    }
+}
+
+impl fmt::Debug for LastError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LastError").finish_non_exhaustive()
+    }
+}
+
+impl Error for LastError {}
 
 impl Rejection {
     /// A rejection such as a policy would return, to test the code that handles one. `name` is that of the circuit,
@@ -80,7 +128,10 @@ impl Rejection {
     /// assert_eq!(rejection.to_string(), "circuit `orders` is open");
     /// ```
     pub fn new(kind: RejectionKind, name: impl AsRef<str>) -> Self {
-        Self::with_retry_after(kind, name.as_ref().into(), None)
+        let may_have_run = kind.is_timeout();
+        let circumstances =
+            Circumstances { attempts: may_have_run.into(), may_have_run, is_excused: false, last_error: None };
+        Self::of_call(kind, name.as_ref().into(), None, circumstances)
     }
 
     /// Sets what [`retry_after`](Self::retry_after) returns. Without it, a [`RateLimited`](RejectionKind::RateLimited)
@@ -91,12 +142,18 @@ impl Rejection {
         self
     }
 
-    pub(crate) fn with_retry_after(kind: RejectionKind, name: Arc<str>, retry_after: Option<Duration>) -> Self {
-        Self(Details { kind, name, retry_after, is_excused: false })
+    pub(crate) fn of_call(
+        kind: RejectionKind,
+        name: Arc<str>,
+        retry_after: Option<Duration>,
+        circumstances: Circumstances,
+    ) -> Self {
+        Self(Details { kind, name, retry_after, circumstances })
     }
 
-    pub(crate) fn excused(mut self, is_excused: bool) -> Self {
-        self.0.is_excused = is_excused;
+    /// For anyone but the caller.
+    pub(crate) fn without_text(mut self) -> Self {
+        self.0.circumstances.last_error = None;
         self
     }
 
@@ -129,6 +186,19 @@ impl Rejection {
     /// The time until a call may be admitted, where that is known.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.retry_after
+    }
+
+    /// How many attempts of the call ran, with one that this cut short.
+    pub fn attempts(&self) -> u32 {
+        self.0.circumstances.attempts
+    }
+
+    /// Whether the operation may have had its effect. An open circuit can refuse the retry of a payment whose first
+    /// attempt was sent, so ask this, and not the kind, before you tell a customer that nothing was charged.
+    ///
+    /// It is `false` only if no attempt sent anything, and no call around this one had taken an unsafe step.
+    pub fn may_have_run(&self) -> bool {
+        self.0.circumstances.may_have_run
     }
 }
 
@@ -181,7 +251,11 @@ impl fmt::Display for Details {
     }
 }
 
-impl Error for Details {}
+impl Error for Details {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.circumstances.last_error.as_ref()?)
+    }
+}
 
 impl From<Rejection> for io::Error {
     fn from(rejection: Rejection) -> Self {

@@ -19,6 +19,10 @@ pub(super) struct Attempt {
     pub state: State,
     /// Its body is being polled, so a call that is dropped now is unwinding from the body's panic.
     pub in_body: bool,
+    /// Its body has been polled.
+    pub has_entered: bool,
+    /// That was inside another attempt, which has yet to hear how it went.
+    pub is_nested: bool,
     pub permits: Permits,
     /// When it might be admitted, if it was refused.
     pub retry_after: OptionalDuration,
@@ -86,6 +90,8 @@ impl Attempt {
             number,
             state,
             in_body: false,
+            has_entered: false,
+            is_nested: false,
             permits: Permits::default(),
             retry_after: OptionalDuration::NONE,
             is_excused: false,

@@ -8,7 +8,7 @@ use super::decide::Repeat;
 use super::plan::{KeyStates, Plan};
 use super::plan_cell::{PlanCell, PlanRef};
 use crate::base::event::Event;
-use crate::base::rejection::RejectionKind;
+use crate::base::rejection::{LastError, RejectionKind};
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counter;
@@ -33,6 +33,8 @@ pub(super) struct Params {
     /// The tokens that each attempt takes.
     pub cost: u32,
     repeat: Repeat,
+    /// An adapter would not send its request twice, so no call around it may either.
+    is_unsafe: bool,
     pub has_fallback: bool,
     /// A success does not end the call, since the rest of its result is still to come.
     pub streaming: bool,
@@ -45,6 +47,12 @@ pub(super) struct History {
     pub last_backoff: OptionalDuration,
     /// When a hedge was last started or skipped.
     pub last_hedge: Option<Time>,
+    /// The text of the latest error that another attempt has followed.
+    pub last_error: Option<LastError>,
+    /// The attempts that have run and ended.
+    pub attempts_run: u32,
+    /// One of them may have sent something.
+    pub may_have_sent: bool,
     /// The retries or hedges so far, with the retries that were held back.
     pub extra_attempts: u32,
     /// It can no longer be a first-try success, and has been counted as such.
@@ -82,6 +90,7 @@ impl PlanCell {
             deadline: None,
             cost: 1,
             repeat: Repeat::Always,
+            is_unsafe: false,
             has_fallback: false,
             streaming: false,
         })
@@ -128,6 +137,14 @@ impl Call {
         self.params.repeat = self.params.repeat.max(repeat);
     }
 
+    /// Says that the request is not safe to send twice: neither by this call, nor by one around it.
+    #[cfg(any(feature = "reqwest", feature = "tower"))]
+    #[inline]
+    pub(crate) fn set_unsafe(&mut self) {
+        self.params.is_unsafe = true;
+        self.limit_repeats(Repeat::IfNotSent);
+    }
+
     /// Of several deadlines, the nearest holds.
     #[inline]
     pub(crate) fn end_by(&mut self, deadline: Option<Time>) {
@@ -148,12 +165,17 @@ impl Call {
     /// Runs a piece of the attempt's body, which can meanwhile see the attempt, as can the calls nested in it.
     #[inline]
     pub(super) fn enter<R>(&mut self, times_out: Option<Time>, body: impl FnOnce() -> R) -> R {
+        if context::is_in_use() && !self.attempt.has_entered {
+            self.begin_nested();
+        }
         let Self { params, attempt, .. } = self;
+        attempt.has_entered = true;
         let frame = Frame {
             attempt: Some(attempt.number),
             cutoff: clock::earliest(params.deadline, times_out),
             circuit: params.circuit().map(StateId::of),
             bulkhead: params.bulkhead().map(StateId::of),
+            vouches: params.plan.vouches,
         };
         attempt.in_body = true;
         let output = context::run_in(frame, &mut attempt.permits.notes, body);
@@ -206,8 +228,11 @@ impl Params {
 
     /// The stricter of the caller's word and the policy's.
     pub fn repeat(&self) -> Repeat {
-        let is_idempotent = self.plan.retry.as_ref().is_none_or(|retry| retry.idempotent);
-        self.repeat.max(if is_idempotent { Repeat::Always } else { Repeat::IfNotSent })
+        self.repeat.max(if self.plan.is_idempotent { Repeat::Always } else { Repeat::IfNotSent })
+    }
+
+    pub fn is_unsafe(&self) -> bool {
+        self.is_unsafe || !self.plan.is_idempotent
     }
 
     /// The deadline, unless `limit` comes sooner.

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use tokio::task;
 
+use super::nested::Nested;
 use crate::mechanism::bulkhead::LenderId;
 use crate::runtime::clock::{self, Time};
 
@@ -22,6 +23,8 @@ pub(super) struct Frame {
     pub cutoff: Option<Time>,
     pub circuit: Option<StateId>,
     pub bulkhead: Option<StateId>,
+    /// Its code says that its body is safe to repeat, whatever that does.
+    pub vouches: bool,
 }
 
 /// What the body may change.
@@ -31,6 +34,14 @@ pub(super) struct Notes {
     pub lent_as: Option<LenderId>,
     /// `None` until it has tokens. Then it is the cost, unless the body says otherwise.
     pub tokens_used: Option<u32>,
+    pub nested: Nested,
+}
+
+impl Notes {
+    /// Tells the attempt from all others.
+    pub fn name(&mut self) -> LenderId {
+        *self.lent_as.get_or_insert_with(LenderId::new)
+    }
 }
 
 /// Identifies a circuit or a bulkhead for as long as a call keeps it alive.
@@ -56,6 +67,8 @@ thread_local! {
     static TOP: Cell<Option<Entry>> = const { Cell::new(None) };
     /// It has no destructor, so that calls can still nest in those of other thread-locals.
     static BELOW: RefCell<ManuallyDrop<Vec<Entry>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    /// The number of an attempt whose outcome a hook is looking at, and the depth of the stack then.
+    static ENDED: Cell<Option<(u32, usize)>> = const { Cell::new(None) };
     static FREES_BELOW: FreesBelow = const { FreesBelow };
 }
 
@@ -100,6 +113,25 @@ pub(crate) fn within<R>(cutoff: Option<Time>, code: impl FnOnce() -> R) -> R {
     run_in(Frame { cutoff, ..Frame::default() }, &mut Notes::default(), code)
 }
 
+/// Runs a hook, for which [`attempt`] is that of the outcome that it is given.
+#[inline]
+pub(super) fn with_attempt<R>(number: u32, hook: impl FnOnce() -> R) -> R {
+    struct Restore(Option<(u32, usize)>);
+    impl Drop for Restore {
+        #[inline]
+        fn drop(&mut self) {
+            ENDED.set(self.0);
+        }
+    }
+    let _restore = Restore(ENDED.replace(Some((number, depth()))));
+    hook()
+}
+
+#[inline]
+fn depth() -> usize {
+    if is_in_use() { 1 + BELOW.with(|below| below.try_borrow().map_or(0, |below| below.len())) } else { 0 }
+}
+
 #[cold]
 fn push() {
     BELOW.with_borrow_mut(|below| below.extend(TOP.get()));
@@ -120,7 +152,7 @@ pub(super) fn is_in_use() -> bool {
 }
 
 /// Visits this task's frames from the innermost outwards, until one gives an answer.
-fn search<R>(mut visit: impl FnMut(&Frame, &mut Notes) -> Option<R>) -> Option<R> {
+pub(super) fn search<R>(mut visit: impl FnMut(&Frame, &mut Notes) -> Option<R>) -> Option<R> {
     let mut top = TOP.get().filter(|top| top.task == task::try_id())?;
     let answer = visit(&top.frame, &mut top.notes);
     TOP.set(Some(top));
@@ -138,7 +170,7 @@ pub(super) fn holds_circuit(circuit: StateId) -> bool {
 
 /// The innermost enclosing attempt that holds this bulkhead.
 pub(super) fn lender(bulkhead: StateId) -> Option<LenderId> {
-    search(|frame, notes| (frame.bulkhead == Some(bulkhead)).then(|| *notes.lent_as.get_or_insert_with(LenderId::new)))
+    search(|frame, notes| (frame.bulkhead == Some(bulkhead)).then(|| notes.name()))
 }
 
 /// The nearest timeout or deadline of the enclosing attempts.
@@ -151,7 +183,8 @@ pub(super) fn cutoff() -> Option<Time> {
     nearest
 }
 
-/// The number of the attempt that this code runs in, from 1, or `None` outside a protected body.
+/// The number of the attempt that this code runs in, from 1, or `None` outside a protected body. In `classify` and
+/// `on_retry` it is that of the attempt that has just ended.
 ///
 /// ```
 /// # use resilience::resilient;
@@ -161,7 +194,8 @@ pub(super) fn cutoff() -> Option<Time> {
 /// }
 /// ```
 pub fn attempt() -> Option<u32> {
-    search(|frame, _| frame.attempt)
+    let ended = ENDED.get().filter(|(_, then)| *then == depth());
+    ended.map(|(number, _)| number).or_else(|| search(|frame, _| frame.attempt))
 }
 
 /// The time until the nearest timeout or deadline, an enclosing call's included, or `None` if there is none.

@@ -12,7 +12,8 @@ use super::admit::Blocked;
 use super::call::Call;
 use super::hedge::Hedges;
 use super::keeper::{KeepNothing, Keeper};
-use super::settle::Ended;
+use super::on_retry::{OnRetry, Reporter};
+use super::settle::{Ended, Outcome};
 use crate::base::classify::Verdict;
 use crate::base::rejection::{Rejection, RejectionKind};
 use crate::runtime::clock::Time;
@@ -132,16 +133,21 @@ impl<Fut, K: Default> Attempts<Fut, K> {
 
 impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K> {
     #[inline]
-    pub fn poll(
+    pub fn poll<H: OnRetry<E>>(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         mut make: impl FnMut() -> Fut,
         mut classify: impl FnMut(&Result<T, E>) -> Verdict,
         mut reject: impl FnMut(Rejection) -> E,
+        Reporter { describe, on_retry }: Reporter<'_, E, H>,
     ) -> Poll<Ended<T, E>> {
         let mut this = self.project();
         if this.call.plan().hedge.is_some() {
-            let (outcome, classified) = ready!(this.hedges.poll(this.call, this.body, this.timer, cx, make, classify));
+            let mut reporter = Reporter { describe, on_retry };
+            let settle = |call: &mut Call, outcome: &Outcome<T, E>, others_running| {
+                call.settle_hedged(outcome, others_running, &mut classify, &mut reject, &mut reporter)
+            };
+            let (outcome, classified) = ready!(this.hedges.poll(this.call, this.body, this.timer, cx, make, settle));
             return Poll::Ready(this.call.make_result(outcome, classified, reject));
         }
         loop {
@@ -151,7 +157,8 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K>
                 make()
             };
             let outcome = ready!(this.call.poll_operation(cx, sleep_until, this.body.as_mut(), &mut make));
-            if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject, this.kept) {
+            let reporter = Reporter { describe, on_retry: &mut *on_retry };
+            if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject, this.kept, reporter) {
                 return Poll::Ready(ended);
             }
         }
@@ -161,33 +168,37 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K>
 impl Call {
     /// Runs every attempt that the policy asks for. The attribute expands to this where attempts may overlap.
     #[inline]
-    pub fn run<T, E, Fut: Future<Output = Result<T, E>>, M, C, R>(
+    pub fn run<T, E, Fut: Future<Output = Result<T, E>>, M, C, R, H: OnRetry<E>>(
         self,
         make: M,
         classify: C,
         reject: R,
-    ) -> CallFuture<Fut, M, C, R>
+        describe: fn(&E) -> Option<String>,
+        on_retry: H,
+    ) -> CallFuture<Fut, M, C, R, E, H>
     where
         M: FnMut() -> Fut,
         C: FnMut(&Result<T, E>) -> Verdict,
         R: FnMut(Rejection) -> E,
     {
-        CallFuture { attempts: Attempts::new(self, None), make, classify, reject }
+        CallFuture { attempts: Attempts::new(self, None), make, classify, reject, describe, on_retry }
     }
 }
 
 pin_project! {
     /// The future of [`Call::run`]. An `async fn` would hold the call twice.
-    pub struct CallFuture<Fut, M, C, R> {
+    pub struct CallFuture<Fut, M, C, R, E, H> {
         #[pin]
         attempts: Attempts<Fut, KeepNothing>,
         make: M,
         classify: C,
         reject: R,
+        describe: fn(&E) -> Option<String>,
+        on_retry: H,
     }
 }
 
-impl<T, E, Fut: Future<Output = Result<T, E>>, M, C, R> Future for CallFuture<Fut, M, C, R>
+impl<T, E, Fut: Future<Output = Result<T, E>>, M, C, R, H: OnRetry<E>> Future for CallFuture<Fut, M, C, R, E, H>
 where
     M: FnMut() -> Fut,
     C: FnMut(&Result<T, E>) -> Verdict,
@@ -198,6 +209,12 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        this.attempts.poll(cx, this.make, this.classify, this.reject)
+        this.attempts.poll(
+            cx,
+            this.make,
+            this.classify,
+            this.reject,
+            Reporter { describe: *this.describe, on_retry: this.on_retry },
+        )
     }
 }

@@ -3,15 +3,18 @@
 //! An extra attempt changes places with the call's own while it is polled, so it takes the same steps as any other. One
 //! that wins or panics stays there, and the call ends as it would with a single attempt.
 
-use std::mem::swap;
+use std::mem::{replace, swap};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, State};
 use super::call::Call;
 use super::decide::{Next, Repeat, Trigger, decide};
+use super::on_retry::{OnRetry, Reporter, Retrying};
 use super::settle::{Classified, Outcome};
 use crate::base::classify::Verdict;
+use crate::base::rejection::Rejection;
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::timer::Timer;
 
@@ -28,6 +31,13 @@ impl<Fut> Default for Hedges<Fut> {
     fn default() -> Self {
         Self(Vec::new())
     }
+}
+
+/// Why the other attempts are not to be polled.
+enum Stop<T, E> {
+    Ended(Outcome<T, E>, Classified),
+    /// This one has taken a step that they must not take too.
+    Unsafe,
 }
 
 /// Collects the times that the attempts wait for, so that the timer is set once.
@@ -49,7 +59,8 @@ impl Agenda {
 }
 
 impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
-    /// Ready with the outcome that ends the call. `body` is that of the call's own attempt.
+    /// Ready with the outcome that ends the call. `body` is that of the call's own attempt, and `settle` is as
+    /// [`Call::settle_hedged`].
     #[inline(never)]
     pub fn poll(
         &mut self,
@@ -58,7 +69,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
         timer: &mut Timer,
         cx: &mut Context<'_>,
         mut make: impl FnMut() -> Fut,
-        mut classify: impl FnMut(&Result<T, E>) -> Verdict,
+        mut settle: impl FnMut(&mut Call, &Outcome<T, E>, bool) -> Option<Classified>,
     ) -> Poll<(Outcome<T, E>, Classified)> {
         let mut agenda = Agenda::default();
         loop {
@@ -70,30 +81,36 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
                     let Poll::Ready(outcome) = call.poll_operation(cx, sleep_until, body.as_mut(), &mut make) else {
                         break;
                     };
-                    let classified = call.classify(&outcome, &mut classify);
-                    if call.succeed_at_first_try(classified) || call.end_hedged_attempt(classified, running > 1) {
-                        return Some((outcome, classified));
+                    if let Some(classified) = settle(call, &outcome, running > 1 && !call.body_forbids_repeat()) {
+                        return Some(Stop::Ended(outcome, classified));
                     }
                     running -= usize::from(call.attempt.is_done());
                 }
-                None
+                (running > 1 && !call.attempt.is_done() && call.body_forbids_repeat()).then_some(Stop::Unsafe)
             };
-            let last = poll_one(call, body.as_mut()).or_else(|| {
-                self.0.iter_mut().find_map(|hedge| {
+            let stop = poll_one(call, body.as_mut()).map(|stop| (stop, None)).or_else(|| {
+                self.0.iter_mut().enumerate().find_map(|(index, hedge)| {
                     swap(&mut call.attempt, &mut hedge.attempt);
-                    poll_one(call, hedge.body.as_mut()).or_else(|| {
+                    let stop = poll_one(call, hedge.body.as_mut());
+                    if !matches!(stop, Some(Stop::Ended(..))) {
                         swap(&mut call.attempt, &mut hedge.attempt);
-                        None
-                    })
+                    }
+                    Some((stop?, Some(index)))
                 })
             });
-            if let Some(last) = last {
-                self.abandon_all(call, body);
-                return Poll::Ready(last);
+            match stop {
+                Some((Stop::Ended(outcome, classified), _)) => {
+                    self.abandon_all(call, body);
+                    return Poll::Ready((outcome, classified));
+                }
+                Some((Stop::Unsafe, index)) => self.keep_only(index, call, body.as_mut()),
+                None => self.0.retain(|hedge| !hedge.attempt.is_done()),
             }
-            self.0.retain(|hedge| !hedge.attempt.is_done());
 
-            if running > 0 && call.next_hedge_at().is_some_and(|due| agenda.sleep_until(due).is_ready()) {
+            let forbids = |attempt: &Attempt| !attempt.is_done() && call.is_forbidden_by(attempt);
+            let may_hedge =
+                running > 0 && !forbids(&call.attempt) && !self.0.iter().any(|hedge| forbids(&hedge.attempt));
+            if may_hedge && call.next_hedge_at().is_some_and(|due| agenda.sleep_until(due).is_ready()) {
                 self.0.extend(call.start_hedge().map(|attempt| Hedge { body: Box::pin(None), attempt }));
                 agenda.earliest = None;
                 continue;
@@ -119,6 +136,21 @@ impl<Fut> Hedges<Fut> {
             swap(&mut call.attempt, &mut hedge.attempt);
         }
         self.abandon_all(call, body);
+    }
+
+    /// Abandons every attempt but the hedge at `index`, or else the call's own.
+    fn keep_only(&mut self, index: Option<usize>, call: &mut Call, mut body: Pin<&mut Option<Fut>>) {
+        let kept = index.map(|index| self.0.swap_remove(index));
+        for Hedge { body, mut attempt } in self.0.drain(..) {
+            drop(body);
+            call.abandon(&mut attempt);
+        }
+        if let Some(kept) = kept {
+            self.0.push(kept);
+            body.set(None);
+            let mut own = replace(&mut call.attempt, Attempt::new(1, State::Done));
+            call.abandon(&mut own);
+        }
     }
 
     /// Drops every body before any permit, since the swaps may have parted a body from its attempt.
@@ -150,6 +182,26 @@ impl Call {
         let is_admitted = self.reserve_permits();
         swap(&mut self.attempt, &mut hedge);
         is_admitted.then_some(hedge)
+    }
+
+    /// As [`settle`](Self::settle), for one of attempts that may overlap. `Some` if the outcome ends the call.
+    pub(super) fn settle_hedged<T, E, H: OnRetry<E>>(
+        &mut self,
+        outcome: &Outcome<T, E>,
+        others_running: bool,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+        reject: impl FnOnce(Rejection) -> E,
+        reporter: &mut Reporter<'_, E, H>,
+    ) -> Option<Classified> {
+        let classified = self.classify(outcome, classify);
+        let (attempt, rejection) = (self.attempt.number, self.cut_short(classified));
+        if self.succeed_at_first_try(classified) || self.end_hedged_attempt(classified, others_running) {
+            return Some(classified);
+        }
+        if classified.verdict.is_retryable() {
+            self.report_retry(outcome, rejection, Retrying { attempt, wait: Duration::ZERO }, reject, reporter);
+        }
+        None
     }
 
     /// Whether the outcome ends the call. If not, the next hedge may have taken the attempt's place.

@@ -13,6 +13,7 @@
 //!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
+//! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
 
 mod admit;
 mod attempt;
@@ -25,12 +26,15 @@ mod hedge;
 mod keeper;
 #[cfg(test)]
 mod models;
+mod nested;
+mod on_retry;
 mod plan;
 mod plan_cell;
 mod retry;
 mod settle;
 mod stall;
 mod stream;
+mod task;
 
 pub use call::Call;
 #[cfg(feature = "tonic")]
@@ -39,8 +43,11 @@ pub use context::{attempt, remaining, settle_cost};
 pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
 pub use keeper::{KeepError, KeepNothing, KeepResult};
+pub use nested::stop_retries;
+pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
 pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;
 pub(crate) use stream::{Part, StreamGuard};
+pub use task::{Task, spawn};

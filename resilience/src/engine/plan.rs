@@ -1,6 +1,6 @@
 //! Everything that a call needs to know, fixed when it begins.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::base::key::HashedKey;
@@ -31,6 +31,7 @@ pub(crate) struct PolicyState {
     pub budget: Budget,
     pub answering_keys: AnsweringKeys,
     pub answering_budget: Budget,
+    pub has_warned_of_unsafe_step: AtomicBool,
     pub context: Arc<RegistryContext>,
 }
 
@@ -44,6 +45,7 @@ impl PolicyState {
             budget: Budget::default(),
             answering_keys: AnsweringKeys::default(),
             answering_budget: Budget::default(),
+            has_warned_of_unsafe_step: AtomicBool::new(false),
             context: context.clone(),
         }
     }
@@ -113,6 +115,9 @@ pub(crate) struct Plan {
     pub retry: Option<RetrySettings>,
     pub hedge: Option<HedgeSettings>,
     pub allowance: Option<Allowance>,
+    pub is_idempotent: bool,
+    /// Its code says `idempotent = true`, which a default or a file cannot do for it.
+    pub vouches: bool,
     pub stream: StreamSettings,
     #[cfg_attr(not(any(feature = "axum", feature = "reqwest")), expect(dead_code, reason = "only these read it"))]
     pub http: HttpSettings,
@@ -131,6 +136,8 @@ impl Plan {
         let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
         let allowance = (retry.as_ref().and_then(|retry| Some(Allowance::new(retry.budget?, retry.max))))
             .or(hedge.as_ref().and_then(|hedge| Some(Allowance::new(hedge.budget?, hedge.max))));
+        let is_idempotent =
+            retry.as_ref().is_none_or(|retry| retry.idempotent) && hedge.as_ref().is_none_or(|hedge| hedge.idempotent);
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
         let timed = policy.timeout.or(policy.deadline).is_some();
         let measured = policy_state.context.measures_latency.load(Ordering::SeqCst);
@@ -142,6 +149,8 @@ impl Plan {
             policy_state,
             states,
             allowance,
+            is_idempotent,
+            vouches: is_idempotent && options.vouches(),
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
             needs_clock,

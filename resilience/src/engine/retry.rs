@@ -101,7 +101,7 @@ impl Call {
             }
             next => {
                 if let (Next::Finish(Some(reason)), None) = (next, self.attempt.grant) {
-                    self.count(Counter::Stopped(reason));
+                    self.count_stop(reason);
                 }
                 // Only a call that has dropped its last outcome returns this, and the budget does not stop such a call.
                 self.refuse(RejectionKind::CircuitOpen, self.attempt.retry_after.get())

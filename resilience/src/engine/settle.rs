@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use super::attempt::{Attempt, State};
 use super::call::Call;
+use super::context;
 use super::decide::{Facts, Gate, Next, Trigger, decide};
 use super::keeper::{Keeper, Kept};
+use super::nested;
+use super::on_retry::{OnRetry, Reporter, Retrying};
 use crate::base::classify::{Health, Verdict};
 use crate::base::event::Event;
-use crate::base::rejection::{Rejection, RejectionKind};
+use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::mechanism::circuit::Ticket;
-use crate::mechanism::counters::Counter;
+use crate::mechanism::counters::{Counter, StopReason};
 use crate::mechanism::retry::{self, Permission};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 
@@ -63,36 +66,39 @@ impl<T, E> Ended<T, E> {
 impl Call {
     /// Takes an attempt's outcome, once its body is dropped. `None` means that there is to be another attempt.
     #[inline(always)]
-    pub fn settle<T, E>(
+    pub fn settle<T, E, H: OnRetry<E>>(
         &mut self,
         outcome: Outcome<T, E>,
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
         keeper: &mut impl Keeper<T, E>,
+        mut reporter: Reporter<'_, E, H>,
     ) -> Option<Ended<T, E>> {
         let classified = self.classify(&outcome, classify);
         if self.succeed_at_first_try(classified) {
             return Some(self.make_result(outcome, classified, reject));
         }
-        let Kept(outcome, classified) = self.settle_other(Kept(outcome, classified), keeper)?;
-        Some(self.make_result(outcome, classified, reject))
-    }
-
-    /// Returns the outcome that ends the call, if one does.
-    #[inline]
-    fn settle_other<T, E>(&mut self, latest: Kept<T, E>, keeper: &mut impl Keeper<T, E>) -> Option<Kept<T, E>> {
-        if let Some(earlier) = keeper.take().filter(|_| !self.attempt.has_started()) {
-            self.finish_with_earlier(earlier.1);
-            return Some(earlier);
+        if let Some(Kept(earlier, classified)) = keeper.take().filter(|_| !self.attempt.has_started()) {
+            self.finish_with_earlier(classified);
+            return Some(self.make_result(earlier, classified, reject));
         }
-        self.history.can_hold_back = keeper.can_keep(&latest.0);
-        let others_running = false;
-        match self.end_attempt(latest.1, others_running) {
-            Next::Finish(_) => return Some(latest),
-            Next::HoldBack(_) => keeper.keep(latest),
-            Next::StartAfter(_) | Next::AwaitOthers => {}
+        self.history.can_hold_back = keeper.can_keep(&outcome);
+        let (attempt, rejection, others_running) = (self.attempt.number, self.cut_short(classified), false);
+        let next = self.end_attempt(classified, others_running);
+        let (Next::StartAfter(wait) | Next::HoldBack(wait)) = next else {
+            return Some(self.make_result(outcome, classified, reject));
+        };
+        self.report_retry(&outcome, rejection, Retrying { attempt, wait }, reject, &mut reporter);
+        if next == Next::HoldBack(wait) {
+            keeper.keep(Kept(outcome, classified));
         }
         None
+    }
+
+    /// The rejection of an attempt that had started, and so may be followed by another.
+    #[inline]
+    pub(super) fn cut_short(&self, classified: Classified) -> Option<Rejection> {
+        classified.rejection.filter(|_| classified.verdict.is_retryable()).map(|kind| self.rejection(kind))
     }
 
     /// As [`settle`](Self::settle), for a caller that cannot make another attempt.
@@ -117,7 +123,10 @@ impl Call {
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
     ) -> Classified {
         match outcome {
-            Ok(result) => Classified { verdict: classify(result), rejection: None, is_error: result.is_err() },
+            Ok(result) => {
+                let verdict = context::with_attempt(self.attempt.number, || classify(result));
+                Classified { verdict, rejection: None, is_error: result.is_err() }
+            }
             Err(kind) => self.classify_rejection(*kind),
         }
     }
@@ -174,7 +183,7 @@ impl Call {
                 self.attempt.release(&self.params, classified.overloaded());
             }
             Next::Finish(reason) => {
-                reason.into_iter().for_each(|reason| self.count(Counter::Stopped(reason)));
+                reason.into_iter().for_each(|reason| self.count_stop(reason));
                 self.finish(classified);
             }
         }
@@ -197,6 +206,7 @@ impl Call {
             self.heed_hint(verdict);
             self.count(Counter::OtherAnswer);
             self.note_answer();
+            self.end_nested(verdict);
             self.end_grant();
             // Other calls must not wait for the end of a probe that flows.
             if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
@@ -214,13 +224,19 @@ impl Call {
         match rejection {
             Some(kind) if kind.is_timeout() => {
                 self.count(Counter::Timeout);
-                self.emit(|policy| Event::TimedOut { policy, rejection: self.rejection(kind) });
+                self.emit(|policy| Event::TimedOut { policy, rejection: self.rejection(kind).without_text() });
             }
-            Some(kind) => self.emit(|policy| Event::Rejected { policy, rejection: self.rejection(kind) }),
+            Some(kind) => {
+                self.emit(|policy| Event::Rejected { policy, rejection: self.rejection(kind).without_text() })
+            }
             None => {}
         }
         if self.attempt.has_started() {
             self.count(Counter::Attempt);
+            self.history.attempts_run = self.history.attempts_run.saturating_add(1);
+            self.history.may_have_sent |=
+                self.attempt.has_entered && (!verdict.not_sent || self.attempt.permits.notes.nested.has_unsafe_step());
+            self.end_nested(verdict);
             self.history.last_failed = verdict.is_failure();
             self.history.has_probed |=
                 verdict.is_failure() && self.attempt.permits.ticket.is_some_and(Ticket::is_probe);
@@ -294,8 +310,9 @@ impl Call {
             }
             (None, None) => return None,
         };
-        let (attempts_left, can_hold_back) = (max.saturating_sub(history.extra_attempts), history.can_hold_back);
-        Some(Facts { attempts_left, repeat: params.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
+        let attempts_left = if self.is_denied_retries() { 0 } else { max.saturating_sub(history.extra_attempts) };
+        let can_hold_back = history.can_hold_back;
+        Some(Facts { attempts_left, repeat: self.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
     }
 
     /// Puts the next attempt in the place of the one that has failed.
@@ -310,7 +327,9 @@ impl Call {
     pub(super) fn next_attempt(&mut self, wait: Duration) -> Attempt {
         self.history.extra_attempts += 1;
         let earlier = if self.plan().hedge.is_some() { self.history.extra_attempts } else { self.attempt.number };
-        Attempt::new(earlier.saturating_add(1), State::Planned(clock::now() + wait))
+        let mut next = Attempt::new(earlier.saturating_add(1), State::Planned(clock::now() + wait));
+        next.permits.notes.nested = self.attempt.permits.notes.nested.for_next_attempt();
+        next
     }
 
     /// Ends a call whose retry was held back and never ran, with the outcome that it has kept.
@@ -360,8 +379,15 @@ impl Call {
 
     #[inline(never)]
     pub(super) fn rejection(&self, kind: RejectionKind) -> Rejection {
-        Rejection::with_retry_after(kind, self.plan().name_behind(kind).clone(), self.attempt.retry_after.get())
-            .excused(self.attempt.is_excused)
+        let Self { history, attempt, .. } = self;
+        let is_running = attempt.has_started();
+        let circumstances = Circumstances {
+            attempts: history.attempts_run.saturating_add(is_running.into()),
+            may_have_run: history.may_have_sent || (is_running && attempt.has_entered) || nested::has_unsafe_step(),
+            is_excused: attempt.is_excused,
+            last_error: history.last_error.clone(),
+        };
+        Rejection::of_call(kind, self.plan().name_behind(kind).clone(), attempt.retry_after.get(), circumstances)
     }
 
     /// Ends a call that is dropped before its end.
@@ -419,6 +445,11 @@ impl Call {
         if !std::mem::replace(&mut self.history.left_fast_path, true) && self.plan().allowance.is_some() {
             self.count(Counter::OtherCall);
         }
+    }
+
+    pub(super) fn count_stop(&self, reason: StopReason) {
+        self.count(Counter::Stopped(reason));
+        self.note_stop(reason);
     }
 
     pub(crate) fn count_fallback(&self) {

@@ -93,7 +93,7 @@ impl Call {
     }
 
     fn may_retry(&self) -> bool {
-        self.has_retries_left() && self.params.repeat() == Repeat::Always
+        self.has_retries_left() && self.repeat() == Repeat::Always
     }
 
     fn limits(&self) -> Limits {

@@ -123,6 +123,11 @@ impl Counters {
         self.stripes.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
     }
 
+    /// Counts up from one policy to the next.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
     /// The calls that the budget may count on.
     pub fn calls(&self) -> u64 {
         self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherCall.index())

@@ -97,6 +97,15 @@ pub(crate) struct Options {
 }
 
 impl Options {
+    /// Whether code itself says `idempotent = true`.
+    pub(crate) fn vouches(&self) -> bool {
+        self.iter().any(|(key, setting)| {
+            key.spec().name == "idempotent"
+                && setting.value == Value::Flag(true)
+                && matches!(setting.origin, Origin::Code { .. })
+        })
+    }
+
     /// Checks and adds what a user wrote. `also` is as for [`Mistake::message`].
     pub fn add(&mut self, entry: Entry<'_>, origin: &Origin, also: &[&'static str]) -> Result<(), String> {
         let (group, rows) = entry.check().map_err(|mistake| {

@@ -127,7 +127,8 @@ group! {
         jitter(f64) -> f64, Kind::Fraction, Is(Input::Number(0.25));
         /// The futile retries allowed per call, on average. Default: 0.2; `false` turns it off.
         budget(off or f64, const_budget) or no_budget -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
-        /// With `false`, retries only failures known not to have reached the dependency. Default: true.
+        /// With `false`, retries only failures known not to have reached the dependency, and calls around it are not
+        /// repeated once it has. A `true` that is written in code vouches for the unsafe calls in the body. Default: true.
         idempotent(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
     }
 }
@@ -204,6 +205,8 @@ group! {
         after(Duration) -> Option<Duration>, Kind::Duration, Required;
         /// The extra attempts that a call may start. Default: 1.
         max(u32) -> u32, COUNT, Is(Input::Whole(1));
+        /// As for a retry: `false` starts no hedge beside an attempt that may have been sent. Default: true.
+        idempotent(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
         /// The hedges that may lose per call, on average. Default: 0.2; `false` turns it off.
         budget(off or f64, const_budget) or no_budget -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
     }

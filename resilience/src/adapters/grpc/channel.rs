@@ -19,7 +19,7 @@ use crate::adapters::http::Upload;
 use crate::adapters::tower::Attempt;
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
-use crate::engine::{Attempts, KeepError, Repeat, StreamGuard, remaining};
+use crate::engine::{Attempts, KeepError, NoHook, Repeat, Reporter, StreamGuard, remaining};
 use crate::runtime::clock::{self, Time};
 
 /// Runs every call of a client under a policy: `OrdersClient::new(ChannelLayer::new(policy).layer(channel))`.
@@ -134,7 +134,14 @@ where
         let classify =
             |head: &Result<Response<B>, Status>| this.upload.judge_response(judge(head, &mut this.lender.borrow_mut()));
         this.attempts.as_mut().call().set_caller_is_slow(this.upload.is_late());
-        let response = ready!(this.attempts.as_mut().poll(cx, start, classify, Status::from)).result?;
+        let response = ready!(this.attempts.as_mut().poll(
+            cx,
+            start,
+            classify,
+            Status::from,
+            Reporter { describe: Classify::describe, on_retry: &mut NoHook }
+        ))
+        .result?;
 
         let call = this.attempts.call();
         call.end_by(this.limits.attempt_ends);

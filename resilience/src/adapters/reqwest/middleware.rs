@@ -15,7 +15,7 @@ use crate::adapters::http::{GuardedBody, Upload, fall_back, read_extensions};
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, KeepNothing, KeepResult, Repeat, StreamGuard};
+use crate::engine::{Attempts, Call, KeepNothing, KeepResult, NoHook, Repeat, Reporter, StreamGuard};
 use crate::options::HttpSettings;
 
 /// A [reqwest-middleware](https://docs.rs/reqwest-middleware) middleware that runs each request under a policy.
@@ -167,7 +167,13 @@ impl Exchange<'_> {
         let mut attempts = pin!(Attempts::<_, KeepNothing>::new(call, None));
         let ended = poll_fn(|cx| {
             attempts.as_mut().call().set_caller_is_slow(self.upload.is_late());
-            attempts.as_mut().poll(cx, &mut send, |result| self.judge(&rules, result), Error::middleware)
+            attempts.as_mut().poll(
+                cx,
+                &mut send,
+                |result| self.judge(&rules, result),
+                Error::middleware,
+                Reporter { describe: Classify::describe, on_retry: &mut NoHook },
+            )
         });
         let result = ended.await.result;
         self.finish(attempts.call(), result)
@@ -220,7 +226,13 @@ impl Middleware for PolicyMiddleware {
                     return result;
                 }
                 call.set_caller_is_slow(outcome.is_err() && exchange.upload.is_late());
-                if let Some(ended) = call.settle(outcome, |_| verdict, Error::middleware, &mut kept) {
+                if let Some(ended) = call.settle(
+                    outcome,
+                    |_| verdict,
+                    Error::middleware,
+                    &mut kept,
+                    Reporter { describe: Classify::describe, on_retry: &mut NoHook },
+                ) {
                     return exchange.finish(&mut call, ended.result);
                 }
             }

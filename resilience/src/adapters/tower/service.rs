@@ -11,7 +11,7 @@ use tower_service::Service;
 use super::attempt::{self, Attempt};
 use super::layer::{Copier, Rules};
 use crate::api::policy::{ByClassify, ByFrom, Classifier, Rejecter};
-use crate::engine::{Attempts, KeepResult};
+use crate::engine::{Attempts, KeepResult, NoHook, Reporter};
 
 /// The service of a [`PolicyLayer`](super::PolicyLayer).
 pub struct PolicyService<S, Req, C = ByClassify, R = ByFrom> {
@@ -94,6 +94,7 @@ where
             start,
             |result| this.classify.classify(result),
             |rejection| this.reject.reject(rejection),
+            Reporter { describe: C::describe, on_retry: &mut NoHook },
         );
         // A call in a queue must not sit on capacity that the calls ahead of it may be waiting for.
         if std::mem::take(this.reserved) {

@@ -59,6 +59,10 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Operation for Once<Fut> {
 
 pub trait Classifier<T, E> {
     fn classify(&mut self, result: &Result<T, E>) -> Verdict;
+
+    fn describe(_: &E) -> Option<String> {
+        None
+    }
 }
 
 impl<T, E, F: FnMut(&Result<T, E>) -> Verdict> Classifier<T, E> for F {
@@ -73,16 +77,28 @@ impl<T, E: Classify> Classifier<T, E> for ByClassify {
     fn classify(&mut self, result: &Result<T, E>) -> Verdict {
         judge_result(result, Classify::known_verdict)
     }
+
+    fn describe(error: &E) -> Option<String> {
+        error.describe()
+    }
 }
 
 /// Judges only errors, for a stream, whose items cannot be taken back.
 pub trait ErrorClassifier<E> {
     fn classify(&mut self, error: &E) -> Verdict;
+
+    fn describe(_: &E) -> Option<String> {
+        None
+    }
 }
 
 impl<E: Classify> ErrorClassifier<E> for ByClassify {
     fn classify(&mut self, error: &E) -> Verdict {
         error.classify()
+    }
+
+    fn describe(error: &E) -> Option<String> {
+        error.describe()
     }
 }
 

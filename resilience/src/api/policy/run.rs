@@ -8,7 +8,7 @@ use pin_project_lite::pin_project;
 use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, KeepResult};
+use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter, Retrying};
 
 pin_project! {
     /// A call under a [`Policy`](crate::Policy). Chain its options, then await it.
@@ -30,7 +30,7 @@ pin_project! {
     /// # }
     /// ```
     #[must_use = "a call does nothing until it is awaited"]
-    pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback>
+    pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback, N = NoHook>
     where
         F: Operation,
     {
@@ -39,6 +39,7 @@ pin_project! {
         operation: F,
         classify: C,
         reject: R,
+        on_retry: N,
         #[pin]
         fallback: H,
     }
@@ -47,11 +48,11 @@ pin_project! {
 impl<F: Operation> Run<F> {
     #[inline]
     pub(super) fn new(attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>, operation: F) -> Self {
-        Self { attempts, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
+        Self { attempts, operation, classify: ByClassify, reject: ByFrom, on_retry: NoHook, fallback: NoFallback }
     }
 }
 
-impl<F, T, E, C, R, H> Run<F, C, R, H>
+impl<F, T, E, C, R, H, N> Run<F, C, R, H, N>
 where
     F: Operation<Value = T, Error = E>,
 {
@@ -71,36 +72,52 @@ where
 
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
     #[inline]
-    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H> {
-        let Self { attempts, operation, reject, fallback, .. } = self;
-        Run { attempts, operation, classify, reject, fallback }
+    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H, N> {
+        let Self { attempts, operation, reject, fallback, on_retry, .. } = self;
+        Run { attempts, operation, classify, reject, on_retry, fallback }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
     #[inline]
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H> {
-        let Self { attempts, operation, classify, fallback, .. } = self;
-        Run { attempts, operation, classify, reject, fallback }
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H, N> {
+        let Self { attempts, operation, classify, fallback, on_retry, .. } = self;
+        Run { attempts, operation, classify, reject, on_retry, fallback }
+    }
+
+    /// Is shown each error, timeouts included, that another attempt is to follow.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # let policy = resilience::Policy::builder("prices").retry(resilience::Retry::new()).build()?;
+    /// # let load = || async { std::io::Result::Ok(1) };
+    /// policy.run(load).on_retry(|error, retry| eprintln!("attempt {} failed: {error}", retry.attempt)).await?;
+    /// # Ok(()) }
+    /// ```
+    #[inline]
+    pub fn on_retry<G: FnMut(&E, Retrying)>(self, on_retry: G) -> Run<F, C, R, H, G> {
+        let Self { attempts, operation, classify, reject, fallback, .. } = self;
+        Run { attempts, operation, classify, reject, on_retry, fallback }
     }
 
     /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
     #[inline]
-    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, WithFallback<G, GFut, T, E>>
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, WithFallback<G, GFut, T, E>, N>
     where
         G: FnOnce(E) -> GFut,
         GFut: Future<Output = Result<T, E>>,
     {
-        let Self { mut attempts, operation, classify, reject, .. } = self;
+        let Self { mut attempts, operation, classify, reject, on_retry, .. } = self;
         attempts.call_mut().set_fallback();
-        Run { attempts, operation, classify, reject, fallback: WithFallback::new(fallback) }
+        Run { attempts, operation, classify, reject, on_retry, fallback: WithFallback::new(fallback) }
     }
 }
 
-impl<F, T, E, C, R, H> Future for Run<F, C, R, H>
+impl<F, T, E, C, R, H, N> Future for Run<F, C, R, H, N>
 where
     F: Operation<Value = T, Error = E>,
     C: Classifier<T, E>,
     R: Rejecter<E>,
+    N: OnRetry<E>,
     H: Fallback<T, E>,
 {
     type Output = Result<T, E>;
@@ -116,6 +133,7 @@ where
             || this.operation.start(),
             |result| this.classify.classify(result),
             |rejection| this.reject.reject(rejection),
+            Reporter { describe: C::describe, on_retry: this.on_retry },
         ));
         match ended.unless_fallback().map_err(|error| this.fallback.as_mut().start(error)) {
             Ok(result) => Poll::Ready(result),

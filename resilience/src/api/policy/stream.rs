@@ -9,12 +9,12 @@ use pin_project_lite::pin_project;
 use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, Call, KeepError, Part, StreamGuard};
+use crate::engine::{Attempts, Call, KeepError, NoHook, OnRetry, Part, Reporter, Retrying, StreamGuard};
 
 pin_project! {
     /// The stream of [`Policy::stream`](crate::Policy::stream). It ends after its first error.
     #[must_use = "a stream does nothing until it is polled"]
-    pub struct RunStream<F, C = ByClassify, R = ByFrom, H = NoFallback>
+    pub struct RunStream<F, C = ByClassify, R = ByFrom, H = NoFallback, N = NoHook>
     where
         F: Operation,
     {
@@ -23,6 +23,7 @@ pin_project! {
         open: F,
         classify: C,
         reject: R,
+        on_retry: N,
         #[pin]
         fallback: H,
     }
@@ -111,11 +112,11 @@ impl<F: Operation> RunStream<F> {
     pub(super) fn new(mut call: Call, open: F) -> Self {
         call.set_streaming();
         let stage = Stage::Opening { attempts: Attempts::new(call, None) };
-        Self { stage, open, classify: ByClassify, reject: ByFrom, fallback: NoFallback }
+        Self { stage, open, classify: ByClassify, reject: ByFrom, on_retry: NoHook, fallback: NoFallback }
     }
 }
 
-impl<F: Operation<Error = E>, E, C, R, H> RunStream<F, C, R, H> {
+impl<F: Operation<Error = E>, E, C, R, H, N> RunStream<F, C, R, H, N> {
     /// As [`Run::key`](super::Run::key).
     pub fn key(self, key: impl AsRef<str>) -> Self {
         self.set(|call| call.set_key(key.as_ref()))
@@ -134,15 +135,22 @@ impl<F: Operation<Error = E>, E, C, R, H> RunStream<F, C, R, H> {
     }
 
     /// Judges each error in place of its [`Classify`](crate::Classify).
-    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, G, R, H> {
-        let Self { stage, open, reject, fallback, .. } = self;
-        RunStream { stage, open, classify, reject, fallback }
+    pub fn classify<G: FnMut(&E) -> Verdict>(self, classify: G) -> RunStream<F, G, R, H, N> {
+        let Self { stage, open, reject, fallback, on_retry, .. } = self;
+        RunStream { stage, open, classify, reject, on_retry, fallback }
     }
 
     /// As [`Run::on_reject`](super::Run::on_reject).
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G, H> {
-        let Self { stage, open, classify, fallback, .. } = self;
-        RunStream { stage, open, classify, reject, fallback }
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> RunStream<F, C, G, H, N> {
+        let Self { stage, open, classify, fallback, on_retry, .. } = self;
+        RunStream { stage, open, classify, reject, on_retry, fallback }
+    }
+
+    /// As [`Run::on_retry`](super::Run::on_retry).
+    #[inline]
+    pub fn on_retry<G: FnMut(&E, Retrying)>(self, on_retry: G) -> RunStream<F, C, R, H, G> {
+        let Self { stage, open, classify, reject, fallback, .. } = self;
+        RunStream { stage, open, classify, reject, on_retry, fallback }
     }
 
     /// Opens another stream in place of one that has no first item, because of a rejection or an error that is not
@@ -158,24 +166,25 @@ impl<F: Operation<Error = E>, E, C, R, H> RunStream<F, C, R, H> {
     /// assert_eq!(words.try_collect::<String>().await?, "Try again later.");
     /// # Ok(()) }
     /// ```
-    pub fn fallback<G, Fut, S>(self, fallback: G) -> RunStream<F, C, R, WithFallbackStream<G, Fut, S, E>>
+    pub fn fallback<G, Fut, S>(self, fallback: G) -> RunStream<F, C, R, WithFallbackStream<G, Fut, S, E>, N>
     where
         G: FnOnce(E) -> Fut,
         Fut: Future<Output = Result<S, E>>,
         F::Value: Stream,
         S: Stream<Item = <F::Value as Stream>::Item>,
     {
-        let Self { stage, open, classify, reject, .. } = self.set(Call::set_fallback);
+        let Self { stage, open, classify, reject, on_retry, .. } = self.set(Call::set_fallback);
         let fallback = WithFallbackStream { opening: WithFallback::new(fallback), stream: None };
-        RunStream { stage, open, classify, reject, fallback }
+        RunStream { stage, open, classify, reject, on_retry, fallback }
     }
 }
 
-impl<F, T, E, C, R, H> Stream for RunStream<F, C, R, H>
+impl<F, T, E, C, R, H, N> Stream for RunStream<F, C, R, H, N>
 where
     F: Operation<Error = E, Value: Stream<Item = Result<T, E>>>,
     C: ErrorClassifier<E>,
     R: Rejecter<E>,
+    N: OnRetry<E>,
     H: StreamFallback<T, E>,
 {
     type Item = Result<T, E>;
@@ -189,6 +198,7 @@ where
                     || FirstItem { opening: this.open.start(), stream: None },
                     |result| result.as_ref().map_or_else(|error| this.classify.classify(error), |_| Verdict::success()),
                     |rejection| this.reject.reject(rejection),
+                    Reporter { describe: C::describe, on_retry: this.on_retry },
                 ));
                 let guard = StreamGuard::take(attempts.call());
                 match ended.unless_fallback().map_err(|error| this.fallback.start(error)) {
@@ -227,7 +237,7 @@ where
     }
 }
 
-impl<F: Operation, C, R, H> FusedStream for RunStream<F, C, R, H>
+impl<F: Operation, C, R, H, N> FusedStream for RunStream<F, C, R, H, N>
 where
     Self: Stream,
 {

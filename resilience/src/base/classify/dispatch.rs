@@ -4,10 +4,11 @@
 //! below whose bounds hold. The judge that it returns then gives the verdict.
 
 use std::error::Error;
+use std::fmt::Display;
 use std::marker::PhantomData;
 use std::ops::Deref;
 
-use super::known::{Known, in_chain};
+use super::known::{Known, in_chain, with_sources};
 use super::{Classify, Verdict};
 
 /// Stands for the type `E` in a method call.
@@ -126,6 +127,29 @@ pub trait FindNothing {
 }
 
 impl<E> FindNothing for &Dispatch<E> {}
+
+/// Picks how an error is put into words: `(&&&Dispatch::of(error)).text(error)`.
+macro_rules! describers {
+    ($($step:ident for $probe:ty where [$($bound:tt)*] => |$error:pat_param| $text:expr;)*) => {$(
+        /// One way to put an error into words.
+        pub trait $step<E: ?Sized> {
+            /// The text, if there is any.
+            fn text(&self, error: &E) -> Option<String>;
+        }
+
+        impl<E: ?Sized> $step<E> for $probe where $($bound)* {
+            fn text(&self, $error: &E) -> Option<String> {
+                $text
+            }
+        }
+    )*};
+}
+
+describers! {
+    AsError for &&Dispatch<E> where [E: Error] => |error| Some(with_sources(error));
+    AsDisplay for &Dispatch<E> where [E: Display] => |error| Some(format!("{error:#}"));
+    AsNothing for Dispatch<E> where [] => |_| None;
+}
 
 /// The verdict on a result, given the verdict on its error.
 #[inline]

@@ -34,8 +34,14 @@ pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
     })
 }
 
+/// An error's text, and that of each of its sources.
+pub(crate) fn with_sources(error: &(impl Error + ?Sized)) -> String {
+    let causes = std::iter::successors(error.source(), |cause| (*cause).source()).take(64);
+    causes.fold(error.to_string(), |text, cause| format!("{text}: {cause}"))
+}
+
 macro_rules! by_chain {
-    ($($(#[$meta:meta])* $type:ty: |$error:ident| $verdict:expr;)*) => {$(
+    ($($(#[$meta:meta])* $type:ty: |$error:ident| $verdict:expr, $text:expr;)*) => {$(
         $(#[$meta])*
         impl Classify for $type {
             fn classify(&self) -> Verdict {
@@ -46,23 +52,32 @@ macro_rules! by_chain {
                 let $error = self;
                 $verdict
             }
+
+            fn describe(&self) -> Option<String> {
+                let $error = self;
+                Some($text)
+            }
         }
     )*};
 }
 
 by_chain! {
-    dyn Error: |error| in_chain(error);
-    dyn Error + Send: |error| in_chain(error);
-    dyn Error + Send + Sync: |error| in_chain(error);
+    dyn Error: |error| in_chain(error), with_sources(error);
+    dyn Error + Send: |error| in_chain(error), with_sources(error);
+    dyn Error + Send + Sync: |error| in_chain(error), with_sources(error);
     #[cfg(feature = "anyhow")]
     anyhow::Error: |error| {
         // anyhow's chain skips a box that it was made from.
         let boxed = error.downcast_ref::<Box<dyn Error + Send + Sync>>().and_then(Classify::known_verdict);
         boxed.or_else(|| in_chain(&**error))
-    };
+    }, format!("{error:#}");
 }
 
 impl Classify for io::Error {
+    fn describe(&self) -> Option<String> {
+        Some(with_sources(self))
+    }
+
     fn classify(&self) -> Verdict {
         use io::ErrorKind::*;
         if let Some(verdict) = self.get_ref().and_then(|payload| in_chain(payload)) {
@@ -81,7 +96,7 @@ impl Details {
     /// The verdict on a rejection that a nested call returned.
     fn verdict(&self) -> Verdict {
         match self.kind {
-            _ if self.is_excused => Verdict::conflict(),
+            _ if self.circumstances.is_excused => Verdict::conflict(),
             kind if kind.is_timeout() || kind == RejectionKind::Injected => Verdict::transient(),
             _ => Verdict::refused(),
         }
@@ -89,6 +104,10 @@ impl Details {
 }
 
 impl Classify for Rejection {
+    fn describe(&self) -> Option<String> {
+        Some(with_sources(self))
+    }
+
     fn classify(&self) -> Verdict {
         self.details().verdict()
     }

@@ -38,6 +38,12 @@ pub trait Classify {
     /// The verdict on this error.
     fn classify(&self) -> Verdict;
 
+    /// This error's text, for a [`Rejection`](crate::Rejection) that ends the call after it. The derive writes it for a
+    /// type that is `Display`, and the attribute does not need it.
+    fn describe(&self) -> Option<String> {
+        None
+    }
+
     /// `None` where [`classify`](Self::classify) is only a guess, as for a box of an unknown error.
     #[doc(hidden)]
     fn known_verdict(&self) -> Option<Verdict> {
@@ -54,6 +60,10 @@ macro_rules! through_pointers {
 
             fn known_verdict(&self) -> Option<Verdict> {
                 (**self).known_verdict()
+            }
+
+            fn describe(&self) -> Option<String> {
+                (**self).describe()
             }
         }
     )*};

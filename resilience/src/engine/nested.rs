@@ -1,0 +1,202 @@
+//! What the calls nested in an attempt tell it: that they have taken a step which must not be repeated, or have used up
+//! their retries.
+
+use std::sync::atomic::Ordering;
+
+use super::attempt::Attempt;
+use super::call::Call;
+use super::context::{self, Notes};
+use super::decide::Repeat;
+use crate::base::classify::Verdict;
+use crate::mechanism::counters::StopReason;
+
+/// Stands for every policy, once more have used up their retries than there is room for.
+const EVERY_POLICY: u16 = 0x7fff;
+/// Marks a policy that used them up in an earlier attempt.
+const EARLIER: u16 = 0x8000;
+
+/// It is copied at each poll, so it is one word.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Nested {
+    /// Those that may have been sent. Once it is full it stays so.
+    unsafe_steps: u8,
+    /// The body has called [`stop_retries`].
+    is_stopped: bool,
+    /// Tags of the policies that have used up their retries, or 0.
+    spent: [u16; 3],
+}
+
+impl Nested {
+    pub fn has_unsafe_step(self) -> bool {
+        self.unsafe_steps > 0 || self.is_stopped
+    }
+
+    fn count_step(&mut self, change: i8) {
+        if self.unsafe_steps < u8::MAX {
+            self.unsafe_steps = self.unsafe_steps.saturating_add_signed(change);
+        }
+    }
+
+    fn mark_spent(&mut self, policy: u16) {
+        match self.spent.iter_mut().find(|tag| **tag == 0 || **tag & !EARLIER == policy) {
+            Some(tag) => *tag |= policy,
+            None => self.spent[2] = EVERY_POLICY | (self.spent[2] & EARLIER),
+        }
+    }
+
+    fn denies_retries_to(self, policy: u16) -> bool {
+        self.spent.iter().any(|tag| *tag == policy | EARLIER || *tag == EVERY_POLICY | EARLIER)
+    }
+
+    fn forgive(&mut self, policy: u16) {
+        self.spent = self.spent.map(|tag| if [policy, EVERY_POLICY].contains(&(tag & !EARLIER)) { 0 } else { tag });
+    }
+
+    /// What the call's next attempt starts with.
+    pub fn for_next_attempt(self) -> Self {
+        Self { spent: self.spent.map(|tag| if tag == 0 { 0 } else { tag | EARLIER }), ..Self::default() }
+    }
+
+    /// What a task starts with that the running code spawns.
+    pub fn for_task() -> Self {
+        let mut inherited = Self { unsafe_steps: has_unsafe_step().into(), ..Self::default() };
+        context::search(|_, notes| {
+            notes.nested.spent.into_iter().filter(|tag| tag & EARLIER != 0).for_each(|tag| {
+                inherited.mark_spent(tag & !EARLIER);
+                inherited.spent = inherited.for_next_attempt().spent;
+            });
+            None::<()>
+        });
+        inherited
+    }
+
+    /// Tells the attempts from the one that `is_parent` outwards how a task ended that began as `start`.
+    pub fn report_task(self, start: Self, mut is_parent: impl FnMut(&Notes) -> bool) {
+        let (mut is_around_task, mut counts_step) = (false, self.unsafe_steps == start.unsafe_steps);
+        context::search(|frame, notes| {
+            is_around_task |= is_parent(notes);
+            if is_around_task {
+                notes.nested.is_stopped |= self.is_stopped;
+                notes.nested.count_step(-i8::from(counts_step));
+                counts_step &= !frame.vouches;
+                self.spent
+                    .into_iter()
+                    .filter(|tag| (1..EARLIER).contains(tag))
+                    .for_each(|tag| notes.nested.mark_spent(tag));
+            }
+            None::<()>
+        });
+    }
+}
+
+/// Counts an unsafe step, or takes one back, in the enclosing attempts as far as one that vouches for its body.
+pub(super) fn count_step(change: i8) {
+    context::search(|frame, notes| {
+        notes.nested.count_step(change);
+        frame.vouches.then_some(())
+    });
+}
+
+/// Whether any enclosing attempt has taken an unsafe step.
+pub(super) fn has_unsafe_step() -> bool {
+    context::search(|_, notes| notes.nested.has_unsafe_step().then_some(())).is_some()
+}
+
+/// From here on, the call that this code runs in is not retried or hedged, and neither is any call around it. Of hedged
+/// attempts that are running, only this one goes on. Outside a protected body it does nothing.
+///
+/// ```
+/// # use resilience::resilient;
+/// # async fn reserve() -> std::io::Result<()> { Ok(()) }
+/// # async fn send_email() -> std::io::Result<()> { Ok(()) }
+/// #[resilient(retry)]
+/// async fn confirm() -> std::io::Result<()> {
+///     reserve().await?; // A failure here is retried.
+///     resilience::stop_retries();
+///     send_email().await // A failure here is not.
+/// }
+/// ```
+pub fn stop_retries() {
+    context::search(|_, notes| {
+        notes.nested.is_stopped = true;
+        None::<()>
+    });
+}
+
+impl Call {
+    /// The body of an attempt that is inside others is about to run for the first time.
+    #[cold]
+    pub(super) fn begin_nested(&mut self) {
+        self.attempt.is_nested = true;
+        if self.params.is_unsafe() {
+            count_step(1);
+        }
+        if self.is_denied_retries() {
+            // Its success has to be told.
+            self.leave_fast_path();
+        }
+    }
+
+    /// Tells the enclosing attempts how this one went.
+    pub(super) fn end_nested(&mut self, verdict: Verdict) {
+        if !std::mem::take(&mut self.attempt.is_nested) {
+            return;
+        }
+        if verdict.not_sent && self.params.is_unsafe() {
+            count_step(-1);
+        }
+        if verdict.is_success() {
+            context::search(|_, notes| {
+                notes.nested.forgive(self.policy_tag());
+                None::<()>
+            });
+        }
+    }
+
+    /// The call ends on a failure that could have been retried.
+    pub(super) fn note_stop(&self, reason: StopReason) {
+        let (policy, nested) = (&self.plan().policy_state, self.attempt.permits.notes.nested);
+        if reason == StopReason::NotRepeatable {
+            let is_by_step = self.body_forbids_repeat() && !nested.is_stopped;
+            if is_by_step && !policy.has_warned_of_unsafe_step.swap(true, Ordering::Relaxed) {
+                tracing::warn!(
+                    policy = ?policy.name,
+                    "a call is not repeated, since its body may have sent something that is not safe to send twice; if \
+                     it is safe, write `idempotent = true` in this policy's code, or mark that request `Idempotent`"
+                );
+            }
+        } else if self.history.extra_attempts > 0 {
+            context::search(|_, notes| {
+                notes.nested.mark_spent(self.policy_tag());
+                None::<()>
+            });
+        }
+    }
+
+    /// Whether the attempt's body has done something that no other attempt may do again.
+    #[inline]
+    pub(super) fn body_forbids_repeat(&self) -> bool {
+        self.is_forbidden_by(&self.attempt)
+    }
+
+    #[inline]
+    pub(super) fn is_forbidden_by(&self, attempt: &Attempt) -> bool {
+        let nested = attempt.permits.notes.nested;
+        nested.is_stopped || (nested.unsafe_steps > 0 && !self.plan().vouches)
+    }
+
+    /// The strictest of the caller's word, the policy's and the body's.
+    pub(super) fn repeat(&self) -> Repeat {
+        if self.body_forbids_repeat() { Repeat::Never } else { self.params.repeat() }
+    }
+
+    /// Whether a call under this policy has used up its retries in an earlier attempt of an enclosing call.
+    pub(super) fn is_denied_retries(&self) -> bool {
+        context::search(|_, notes| notes.nested.denies_retries_to(self.policy_tag()).then_some(())).is_some()
+    }
+
+    /// Policies that are made 32,766 apart share one, and so share their retries within a call.
+    fn policy_tag(&self) -> u16 {
+        1 + (self.plan().policy_state.counters.id() % u64::from(EVERY_POLICY - 1)) as u16
+    }
+}
