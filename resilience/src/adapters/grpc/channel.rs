@@ -1,7 +1,9 @@
 //! A policy around a client's channel.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -15,28 +17,45 @@ use tower_service::Service;
 use super::loan::Lender;
 use super::response::ResponseBody;
 use super::{BoxError, status, timeout};
-use crate::adapters::http::Upload;
+use crate::adapters::http::{Idempotent, Upload};
 use crate::adapters::tower::Attempt;
 use crate::api::policy::Policy;
 use crate::base::classify::{Classify, Verdict};
-use crate::engine::{Attempts, KeepError, NoHook, Repeat, Reporter, StreamGuard, remaining};
+use crate::engine::{Attempts, KeepError, Repeat, Reporter, Retrying, StreamGuard, remaining};
 use crate::runtime::clock::{self, Time};
+
+type Hook = dyn Fn(&Status, Retrying) + Send + Sync;
 
 /// Runs every call of a client under a policy: `OrdersClient::new(ChannelLayer::new(policy).layer(channel))`.
 ///
 /// - A call is judged by its final status, and holds its slot until then.
-/// - It is retried only after a failure to connect. One that may have reached the server is never repeated.
+/// - It is retried only after a failure to connect. One that may have reached the server is never repeated, and
+///   neither are the calls around it, unless its request has the extension [`Idempotent`].
 /// - `timeout` and `deadline` cover the whole response, and go to the server as `grpc-timeout`. For a stream that may go
 ///   on for ever, set `stream.first_item`, which limits the wait for the response's head, and `stream.idle`.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct ChannelLayer {
     policy: Policy,
+    /// It is no type parameter, so that a client's type can still be written down.
+    on_retry: Option<Arc<Hook>>,
 }
 
 impl ChannelLayer {
     /// A layer whose channels all share the state of `policy`.
     pub fn new(policy: Policy) -> Self {
-        Self { policy }
+        Self { policy, on_retry: None }
+    }
+
+    /// Is told of each failure that another attempt is to follow.
+    #[must_use]
+    pub fn on_retry(self, on_retry: impl Fn(&Status, Retrying) + Send + Sync + 'static) -> Self {
+        Self { on_retry: Some(Arc::new(on_retry)), ..self }
+    }
+}
+
+impl fmt::Debug for ChannelLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChannelLayer").field("policy", &self.policy).finish_non_exhaustive()
     }
 }
 
@@ -44,7 +63,7 @@ impl<S> Layer<S> for ChannelLayer {
     type Service = PolicyChannel<S>;
 
     fn layer(&self, inner: S) -> PolicyChannel<S> {
-        PolicyChannel { inner, policy: self.policy.clone() }
+        PolicyChannel { inner, layer: self.clone() }
     }
 }
 
@@ -52,7 +71,7 @@ impl<S> Layer<S> for ChannelLayer {
 #[derive(Clone, Debug)]
 pub struct PolicyChannel<S> {
     inner: S,
-    policy: Policy,
+    layer: ChannelLayer,
 }
 
 impl<S, B> Service<Request<Body>> for PolicyChannel<S>
@@ -69,11 +88,16 @@ where
     }
 
     fn call(&mut self, request: Request<Body>) -> ChannelFuture<S> {
-        let mut call = self.policy.plans.call();
+        let mut call = self.layer.policy.plans.call();
         let plan = call.plan();
         let deadline = clock::earliest(timeout::deadline(request.headers()), clock::after(plan.policy.deadline));
         let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
+        let is_safe = request.extensions().get::<Idempotent>().is_some();
         let (lender, upload) = Lender::new(request, plan.repeats());
+        if !is_safe {
+            call.set_unsafe();
+        }
+        // Even a safe request cannot be sent again from here, since nothing is buffered.
         call.limit_repeats(Repeat::IfNotSent);
         call.set_streaming();
         call.end_by(deadline);
@@ -83,6 +107,7 @@ where
             lender: RefCell::new(lender),
             upload,
             limits,
+            on_retry: self.layer.on_retry.clone(),
         }
     }
 }
@@ -115,6 +140,7 @@ pin_project! {
         lender: RefCell<Lender>,
         upload: Upload,
         limits: Limits,
+        on_retry: Option<Arc<Hook>>,
     }
 }
 
@@ -134,14 +160,9 @@ where
         let classify =
             |head: &Result<Response<B>, Status>| this.upload.judge_response(judge(head, &mut this.lender.borrow_mut()));
         this.attempts.as_mut().call().set_caller_is_slow(this.upload.is_late());
-        let response = ready!(this.attempts.as_mut().poll(
-            cx,
-            start,
-            classify,
-            Status::from,
-            Reporter { describe: Classify::describe, on_retry: &mut NoHook }
-        ))
-        .result?;
+        let on_retry = &mut |status: &_, retrying| this.on_retry.iter().for_each(|hook| hook(status, retrying));
+        let reporter = Reporter { describe: Status::describe, on_retry };
+        let response = ready!(this.attempts.as_mut().poll(cx, start, classify, Status::from, reporter)).result?;
 
         let call = this.attempts.call();
         call.end_by(this.limits.attempt_ends);

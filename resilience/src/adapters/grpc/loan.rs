@@ -39,19 +39,16 @@ impl Lender {
 
     /// The request, unless an earlier attempt has kept it.
     pub fn lend(&mut self) -> Option<Request<Body>> {
-        Some(self.request.take()?.map(|body| match self.head {
-            Some(_) => {
-                Body::new(Loan { shelf: self.shelf.insert(Arc::new(Mutex::new(Some(body)))).clone(), body: None })
-            }
-            None => Body::new(body),
+        Some(self.request.take()?.map(|body| {
+            Body::new(Loan { shelf: self.shelf.insert(Arc::new(Mutex::new(Some(body)))).clone(), body: None })
         }))
     }
 
-    /// Takes the request back if it can. From then on the last attempt cannot read it.
+    /// Takes the body back, and says whether it was unread. From then on the last attempt cannot read it.
     pub fn reclaim(&mut self) -> bool {
-        let body = self.shelf.take().and_then(|shelf| shelf.lock().take());
-        self.request = self.head.clone().zip(body).map(|(head, body)| Request::from_parts(head, body));
-        self.request.is_some()
+        let Some(body) = self.shelf.take().and_then(|shelf| shelf.lock().take()) else { return false };
+        self.request = self.head.clone().map(|head| Request::from_parts(head, body));
+        true
     }
 }
 

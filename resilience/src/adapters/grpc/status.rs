@@ -9,6 +9,7 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
 use super::timeout;
+use crate::base::classify::known::with_sources;
 use crate::base::classify::{Classify, Health, Known, Verdict};
 use crate::base::rejection::{Rejection, RejectionKind, sources};
 use crate::runtime::clock;
@@ -40,6 +41,10 @@ impl Classify for Status {
             None if verdict.health() == Health::Failure => Verdict::fatal(),
             None => Verdict::refused(),
         }
+    }
+
+    fn describe(&self) -> Option<String> {
+        Some(with_sources(self))
     }
 }
 

@@ -1,11 +1,13 @@
 //! What the HTTP adapters have in common. Needs the `http` feature, which `reqwest` and `axum` turn on.
 //!
-//! The rules themselves are a policy's [`Http`](crate::Http) options. [`Key`] and [`Cost`] are request extensions:
+//! The rules themselves are a policy's [`Http`](crate::Http) options. [`Key`], [`Cost`] and [`Idempotent`] are request
+//! extensions:
 //!
 //! ```
-//! use resilience::http::{Cost, Key};
+//! use resilience::http::{Cost, Idempotent, Key};
 //!
-//! let request = http::Request::post("/search").extension(Key::new("tenant-7")).extension(Cost(3)).body(())?;
+//! let search = http::Request::post("/search").extension(Idempotent);
+//! let request = search.extension(Key::new("tenant-7")).extension(Cost(3)).body(())?;
 //! # Ok::<(), http::Error>(())
 //! ```
 
@@ -51,6 +53,13 @@ impl std::fmt::Debug for Key {
 /// The tokens that each attempt of a request takes from the rate limit. Default: 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Cost(pub u32);
+
+/// Says that this request is safe to send twice, whatever its method: a search by POST, or a gRPC call that only reads.
+///
+/// The calls around it may then be retried or hedged, and the reqwest middleware treats it as a GET. It does not overrule
+/// a policy with `idempotent = false`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Idempotent;
 
 /// Gives the call the request's [`Cost`] and [`Key`], and says whether there was a key.
 #[inline]

@@ -7,6 +7,7 @@ use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 
 use crate::adapters::http::DEFAULT_RULES;
+use crate::base::classify::known::with_sources;
 use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::rejection::{Rejection, sources};
 
@@ -40,6 +41,10 @@ impl Classify for reqwest::Error {
             Verdict::transient()
         }
     }
+
+    fn describe(&self) -> Option<String> {
+        Some(with_sources(self))
+    }
 }
 
 impl Classify for reqwest_middleware::Error {
@@ -51,6 +56,10 @@ impl Classify for reqwest_middleware::Error {
         // Another middleware may fail after the request has gone out, so that is no leave to send it again.
         verdict.not_sent &= !verdict.is_retryable();
         verdict
+    }
+
+    fn describe(&self) -> Option<String> {
+        Some(with_sources(self))
     }
 }
 
@@ -74,7 +83,7 @@ pub fn error_for_status(response: Response) -> Result<Response, StatusError> {
 }
 
 /// A 4xx or 5xx response, judged by the defaults of [`Http`](crate::Http). It prints no URL and no header.
-pub struct StatusError(Box<Response>);
+pub struct StatusError(pub(super) Box<Response>);
 
 impl StatusError {
     /// The response's status.
@@ -91,6 +100,10 @@ impl StatusError {
 impl Classify for StatusError {
     fn classify(&self) -> Verdict {
         DEFAULT_RULES.judge(self.0.status(), self.0.headers())
+    }
+
+    fn describe(&self) -> Option<String> {
+        Some(self.to_string())
     }
 }
 
@@ -109,7 +122,7 @@ impl fmt::Debug for StatusError {
 impl Error for StatusError {}
 
 /// Errors get logged, and a URL's password, path and query may all be secrets.
-pub(super) fn keep_only_origin(error: &mut reqwest_middleware::Error) {
+pub(super) fn keep_only_origin(mut error: reqwest_middleware::Error) -> reqwest_middleware::Error {
     if let Some(url) = error.url_mut() {
         // These fail only for a URL that cannot have either.
         let _ = (url.set_username(""), url.set_password(None));
@@ -117,4 +130,5 @@ pub(super) fn keep_only_origin(error: &mut reqwest_middleware::Error) {
         url.set_query(None);
         url.set_fragment(None);
     }
+    error
 }

@@ -20,6 +20,7 @@
 //! `Retry-After`.
 
 mod errors;
+mod failure;
 mod middleware;
 mod requests;
 

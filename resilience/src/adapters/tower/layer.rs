@@ -10,7 +10,7 @@ use super::service::PolicyService;
 use crate::api::policy::{ByClassify, ByFrom, Policy};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
-use crate::engine::{Call, Repeat};
+use crate::engine::{Call, NoHook, Repeat, Retrying};
 
 /// Runs each request of type `Req` under a policy.
 ///
@@ -20,10 +20,11 @@ use crate::engine::{Call, Repeat};
 ///
 /// Each attempt waits for the service to be ready once it is admitted. So the timeout covers that wait, and an open
 /// circuit refuses at once, from the call's future.
-pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom> {
+pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom, H = NoHook> {
     rules: Rules<Req>,
     classify: C,
     reject: R,
+    on_retry: H,
 }
 
 type Question<Req, Answer> = Arc<dyn Fn(&Req) -> Answer + Send + Sync>;
@@ -50,18 +51,22 @@ impl<Req> Rules<Req> {
         if let Some(cost) = &self.cost {
             call.set_cost(cost(request));
         }
-        let repeats = call.plan().repeats();
-        let copy = self.copy.filter(|_| repeats && self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
+        let copy = self.copy.filter(|_| self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
+        if copy.is_none() {
+            call.set_unsafe();
+        }
+        let copy = copy.filter(|_| call.plan().repeats());
         call.limit_repeats(if copy.is_some() { Repeat::Always } else { Repeat::Never });
         copy
     }
 }
 
 impl<Req> PolicyLayer<Req> {
-    /// Sends each request once, whatever the policy says of retries and hedges.
+    /// Sends each request once, whatever the policy says of retries and hedges. Once one may have been sent, the calls
+    /// around it are not retried or hedged either.
     pub fn new(policy: Policy) -> Self {
         let rules = Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None };
-        Self { rules, classify: ByClassify, reject: ByFrom }
+        Self { rules, classify: ByClassify, reject: ByFrom, on_retry: NoHook }
     }
 
     /// For a service to which every request is safe to send twice: the policy may retry or hedge it.
@@ -74,7 +79,8 @@ impl<Req> PolicyLayer<Req> {
         layer
     }
 
-    /// As [`idempotent`](Self::idempotent) for the requests that `is_safe` accepts. The others are sent once.
+    /// As [`idempotent`](Self::idempotent) for the requests that `is_safe` accepts. The others are as for
+    /// [`new`](Self::new).
     pub fn idempotent_if(policy: Policy, is_safe: impl Fn(&Req) -> bool + Send + Sync + 'static) -> Self
     where
         Req: Clone,
@@ -85,7 +91,7 @@ impl<Req> PolicyLayer<Req> {
     }
 }
 
-impl<Req, C, R> PolicyLayer<Req, C, R> {
+impl<Req, C, R, H> PolicyLayer<Req, C, R, H> {
     /// Gives each key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     pub fn key(mut self, key: impl Fn(&Req) -> Cow<'_, str> + Send + Sync + 'static) -> Self {
         self.rules.key = Some(Arc::new(key));
@@ -106,25 +112,31 @@ impl<Req, C, R> PolicyLayer<Req, C, R> {
     }
 
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
-    pub fn classify<T, E, G>(self, classify: G) -> PolicyLayer<Req, G, R>
+    pub fn classify<T, E, G>(self, classify: G) -> PolicyLayer<Req, G, R, H>
     where
         G: Fn(&Result<T, E>) -> Verdict + Clone,
     {
-        PolicyLayer { rules: self.rules, classify, reject: self.reject }
+        PolicyLayer { rules: self.rules, classify, reject: self.reject, on_retry: self.on_retry }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
-    pub fn on_reject<E, G: Fn(Rejection) -> E + Clone>(self, reject: G) -> PolicyLayer<Req, C, G> {
-        PolicyLayer { rules: self.rules, classify: self.classify, reject }
+    pub fn on_reject<E, G: Fn(Rejection) -> E + Clone>(self, reject: G) -> PolicyLayer<Req, C, G, H> {
+        PolicyLayer { rules: self.rules, classify: self.classify, reject, on_retry: self.on_retry }
+    }
+
+    /// Is told of each error or timeout that another attempt is to follow. A closure must name the error's type, as in
+    /// `|error: &BoxError, retry| ..`, since the layer has yet to meet its service.
+    pub fn on_retry<E, G: Fn(&E, Retrying) + Clone>(self, on_retry: G) -> PolicyLayer<Req, C, R, G> {
+        PolicyLayer { rules: self.rules, classify: self.classify, reject: self.reject, on_retry }
     }
 }
 
-impl<S, Req, C: Clone, R: Clone> Layer<S> for PolicyLayer<Req, C, R> {
-    type Service = PolicyService<S, Req, C, R>;
+impl<S, Req, C: Clone, R: Clone, H: Clone> Layer<S> for PolicyLayer<Req, C, R, H> {
+    type Service = PolicyService<S, Req, C, R, H>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let Self { rules, classify, reject } = self.clone();
-        PolicyService { inner, rules: Arc::new(rules), classify, reject }
+        let Self { rules, classify, reject, on_retry } = self.clone();
+        PolicyService { inner, rules: Arc::new(rules), classify, reject, on_retry }
     }
 }
 
@@ -135,13 +147,14 @@ impl<Req> Clone for Rules<Req> {
     }
 }
 
-impl<Req, C: Clone, R: Clone> Clone for PolicyLayer<Req, C, R> {
+impl<Req, C: Clone, R: Clone, H: Clone> Clone for PolicyLayer<Req, C, R, H> {
     fn clone(&self) -> Self {
-        Self { rules: self.rules.clone(), classify: self.classify.clone(), reject: self.reject.clone() }
+        let Self { rules, classify, reject, on_retry } = self;
+        Self { rules: rules.clone(), classify: classify.clone(), reject: reject.clone(), on_retry: on_retry.clone() }
     }
 }
 
-impl<Req, C, R> fmt::Debug for PolicyLayer<Req, C, R> {
+impl<Req, C, R, H> fmt::Debug for PolicyLayer<Req, C, R, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PolicyLayer").field("policy", &self.rules.policy.name()).finish_non_exhaustive()
     }

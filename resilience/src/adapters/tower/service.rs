@@ -11,25 +11,27 @@ use tower_service::Service;
 use super::attempt::{self, Attempt};
 use super::layer::{Copier, Rules};
 use crate::api::policy::{ByClassify, ByFrom, Classifier, Rejecter};
-use crate::engine::{Attempts, KeepResult, NoHook, Reporter};
+use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter};
 
 /// The service of a [`PolicyLayer`](super::PolicyLayer).
-pub struct PolicyService<S, Req, C = ByClassify, R = ByFrom> {
+pub struct PolicyService<S, Req, C = ByClassify, R = ByFrom, H = NoHook> {
     pub(super) inner: S,
     pub(super) rules: Arc<Rules<Req>>,
     pub(super) classify: C,
     pub(super) reject: R,
+    pub(super) on_retry: H,
 }
 
-impl<S, Req, C, R> Service<Req> for PolicyService<S, Req, C, R>
+impl<S, Req, C, R, H> Service<Req> for PolicyService<S, Req, C, R, H>
 where
     S: Service<Req> + Clone,
     C: Classifier<S::Response, S::Error> + Clone,
     R: Rejecter<S::Error> + Clone,
+    H: OnRetry<S::Error> + Clone,
 {
     type Response = S::Response;
     type Error = S::Error;
-    type Future = ResponseFuture<S, Req, C, R>;
+    type Future = ResponseFuture<S, Req, C, R, H>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
@@ -49,6 +51,7 @@ where
             copy,
             classify: self.classify.clone(),
             reject: self.reject.clone(),
+            on_retry: self.on_retry.clone(),
         }
     }
 }
@@ -56,7 +59,7 @@ where
 pin_project! {
     /// The future of a [`PolicyService`].
     #[must_use = "a call does nothing until it is awaited"]
-    pub struct ResponseFuture<S: Service<Req>, Req, C = ByClassify, R = ByFrom> {
+    pub struct ResponseFuture<S: Service<Req>, Req, C = ByClassify, R = ByFrom, H = NoHook> {
         #[pin]
         attempts: Attempts<Attempt<S, Req>, KeepResult<S::Response, S::Error>>,
         service: S,
@@ -67,14 +70,16 @@ pin_project! {
         copy: Option<Copier<Req>>,
         classify: C,
         reject: R,
+        on_retry: H,
     }
 }
 
-impl<S, Req, C, R> Future for ResponseFuture<S, Req, C, R>
+impl<S, Req, C, R, H> Future for ResponseFuture<S, Req, C, R, H>
 where
     S: Service<Req> + Clone,
     C: Classifier<S::Response, S::Error>,
     R: Rejecter<S::Error>,
+    H: OnRetry<S::Error>,
 {
     type Output = Result<S::Response, S::Error>;
 
@@ -94,7 +99,7 @@ where
             start,
             |result| this.classify.classify(result),
             |rejection| this.reject.reject(rejection),
-            Reporter { describe: C::describe, on_retry: &mut NoHook },
+            Reporter { describe: C::describe, on_retry: this.on_retry },
         );
         // A call in a queue must not sit on capacity that the calls ahead of it may be waiting for.
         if std::mem::take(this.reserved) {
@@ -104,14 +109,20 @@ where
     }
 }
 
-impl<S: Clone, Req, C: Clone, R: Clone> Clone for PolicyService<S, Req, C, R> {
+impl<S: Clone, Req, C: Clone, R: Clone, H: Clone> Clone for PolicyService<S, Req, C, R, H> {
     fn clone(&self) -> Self {
-        let Self { inner, rules, classify, reject } = self;
-        Self { inner: inner.clone(), rules: rules.clone(), classify: classify.clone(), reject: reject.clone() }
+        let Self { inner, rules, classify, reject, on_retry } = self;
+        Self {
+            inner: inner.clone(),
+            rules: rules.clone(),
+            classify: classify.clone(),
+            reject: reject.clone(),
+            on_retry: on_retry.clone(),
+        }
     }
 }
 
-impl<S: fmt::Debug, Req, C, R> fmt::Debug for PolicyService<S, Req, C, R> {
+impl<S: fmt::Debug, Req, C, R, H> fmt::Debug for PolicyService<S, Req, C, R, H> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let policy = self.rules.policy.name();
         f.debug_struct("PolicyService").field("policy", &policy).field("inner", &self.inner).finish_non_exhaustive()

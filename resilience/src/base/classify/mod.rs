@@ -1,7 +1,7 @@
 //! What an outcome means: whether to retry it, count it against the circuit, or fall back.
 
 pub(crate) mod dispatch;
-mod known;
+pub(crate) mod known;
 mod verdict;
 
 pub use known::Known;

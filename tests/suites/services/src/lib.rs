@@ -2,8 +2,8 @@
 
 use std::error::Error;
 
-use resilience::{Circuit, Classify, PolicyBuilder, Retry, Verdict};
-use tests::{Subject, ms};
+use resilience::{Circuit, Classify, PolicyBuilder, RateLimit, Retry, Verdict};
+use tests::{HOUR, Subject, ms};
 use tower::BoxError;
 
 #[cfg(doctest)]
@@ -18,6 +18,11 @@ pub fn guarded(more: impl FnOnce(PolicyBuilder) -> PolicyBuilder) -> Subject {
 /// Up to three retries, with no wait to speak of.
 pub fn retrying() -> Subject {
     guarded(|policy| policy.retry(Retry::new().delay(ms(1))))
+}
+
+/// Has a token for one attempt, and so refuses the first retry.
+pub fn refusing_retries() -> Subject {
+    guarded(|policy| policy.retry(Retry::new().delay(ms(1))).rate_limit(RateLimit::new().rate(1).per(HOUR)))
 }
 
 /// Checks the verdict on an error, bare and in each wrapper that users put it in.

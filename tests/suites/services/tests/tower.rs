@@ -10,8 +10,8 @@ use std::task::{Context, Poll, Waker};
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, poll};
 use resilience::tower::PolicyLayer;
-use resilience::{Bulkhead, Hedge, RateLimit, Rejection, RejectionKind, Retry, Verdict};
-use services_tests::{guarded, retrying};
+use resilience::{Bulkhead, Classify, Hedge, RateLimit, Rejection, RejectionKind, Retry, Verdict};
+use services_tests::{guarded, refusing_retries, retrying};
 use tests::{Fault, Outcome, PERMANENT, Recorder, TRANSIENT, kind, ms, secs};
 use tokio::time::{Instant, sleep};
 use tower::limit::{ConcurrencyLimit, RateLimitLayer};
@@ -94,6 +94,52 @@ async fn only_the_requests_that_are_safe_are_retried_or_hedged() {
         }
         assert_eq!(seen.take(), ["write", "read", "read", "read", "read"]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_not_safe_is_not_repeated_by_its_caller_unless_it_was_not_sent() {
+    let (inner, not_sent) = (guarded(|policy| policy), Fault::Judged(Verdict::transient().not_sent()));
+    let once = PolicyLayer::new(inner.policy().clone());
+    let reads = PolicyLayer::idempotent_if(inner.policy().clone(), |request| *request == "read");
+    for (layer, request, fault, sends) in [
+        (&once, "read", TRANSIENT, 1),
+        (&once, "write", not_sent, 4),
+        (&reads, "write", TRANSIENT, 1),
+        (&reads, "read", TRANSIENT, 4),
+    ] {
+        for outer in [retrying(), guarded(|policy| policy.hedge(Hedge::new().after(ms(1)).max(3)))] {
+            let seen = Recorder::default();
+            inner.circuit().reset();
+            let service = layer.layer(slow(&seen, Err(fault.clone())));
+            assert_eq!(outer.policy().run(|| service.clone().oneshot(request)).await, Err(fault.clone()));
+            assert_eq!(seen.take().len(), sends, "{request}, {fault:?}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_retry_sees_errors_and_timeouts() {
+    let (subject, seen) = (guarded(|policy| policy.retry(Retry::new().max(2)).timeout(secs(1))), Recorder::default());
+    let answer = async |()| match tests::attempt() {
+        1 => Err(BoxError::from("reset")),
+        2 => pending().await,
+        _ => Ok(()),
+    };
+    let layer = PolicyLayer::idempotent(subject.policy().clone()).on_retry(|error: &BoxError, retry| {
+        seen.push((retry.attempt, Rejection::find(&**error).map(|rejection| rejection.kind())));
+    });
+    layer.layer(service_fn(answer)).oneshot(()).await.unwrap();
+    assert_eq!(seen.take(), [(1, None), (2, Some(RejectionKind::TimedOut))]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_retry_tells_the_caller_what_came_before_it() {
+    let service = service_fn(|()| ready(Err::<(), BoxError>("disk failed".into())));
+    let layer = PolicyLayer::idempotent(refusing_retries().policy().clone());
+    let error = layer.layer(service).oneshot(()).await.unwrap_err();
+    let rejection = Rejection::find(&*error).unwrap();
+    assert_eq!((rejection.attempts(), rejection.may_have_run()), (1, true));
+    assert!(error.describe().unwrap().ends_with("disk failed"));
 }
 
 #[tokio::test(start_paused = true)]

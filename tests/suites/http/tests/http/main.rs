@@ -1,5 +1,7 @@
 mod bodies;
 mod errors;
 mod layer;
+mod nesting;
 mod repeats;
+mod reports;
 mod responses;

@@ -2,6 +2,8 @@
 
 mod channel;
 mod deadline;
+mod nesting;
+mod reports;
 mod status;
 
 use std::convert::Infallible;
