@@ -60,6 +60,8 @@ pub use adapters::grpc;
 pub use adapters::http;
 #[cfg(feature = "reqwest")]
 pub use adapters::reqwest;
+#[cfg(feature = "sqlx")]
+pub use adapters::sqlx;
 #[cfg(feature = "tower")]
 pub use adapters::tower;
 #[doc(hidden)]

@@ -10,6 +10,6 @@ pub mod http;
 #[cfg(feature = "reqwest")]
 pub mod reqwest;
 #[cfg(feature = "sqlx")]
-mod sqlx;
+pub mod sqlx;
 #[cfg(feature = "tower")]
 pub mod tower;

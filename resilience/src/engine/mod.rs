@@ -44,6 +44,8 @@ pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
 pub use keeper::{KeepError, KeepNothing, KeepResult};
 pub use nested::stop_retries;
+#[cfg(feature = "sqlx")]
+pub(crate) use nested::{count_step, count_stop};
 pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
 pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;

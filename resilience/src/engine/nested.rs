@@ -20,15 +20,15 @@ const EARLIER: u16 = 0x8000;
 pub(super) struct Nested {
     /// Those that may have been sent. Once it is full it stays so.
     unsafe_steps: u8,
-    /// The body has called [`stop_retries`].
-    is_stopped: bool,
+    /// Steps that no call can vouch for. [`stop_retries`] fills it, and once it is full it stays so.
+    stops: u8,
     /// Tags of the policies that have used up their retries, or 0.
     spent: [u16; 3],
 }
 
 impl Nested {
     pub fn has_unsafe_step(self) -> bool {
-        self.unsafe_steps > 0 || self.is_stopped
+        self.unsafe_steps > 0 || self.stops > 0
     }
 
     fn count_step(&mut self, change: i8) {
@@ -76,7 +76,7 @@ impl Nested {
         context::search(|frame, notes| {
             is_around_task |= is_parent(notes);
             if is_around_task {
-                notes.nested.is_stopped |= self.is_stopped;
+                notes.nested.stops = notes.nested.stops.saturating_add(self.stops);
                 notes.nested.count_step(-i8::from(counts_step));
                 counts_step &= !frame.vouches;
                 self.spent
@@ -90,10 +90,21 @@ impl Nested {
 }
 
 /// Counts an unsafe step, or takes one back, in the enclosing attempts as far as one that vouches for its body.
-pub(super) fn count_step(change: i8) {
+pub(crate) fn count_step(change: i8) {
     context::search(|frame, notes| {
         notes.nested.count_step(change);
         frame.vouches.then_some(())
+    });
+}
+
+/// As [`count_step`], in every enclosing attempt and whether or not it vouches.
+#[cfg(feature = "sqlx")]
+pub(crate) fn count_stop(change: i8) {
+    context::search(|_, Notes { nested, .. }| {
+        if nested.stops < u8::MAX {
+            nested.stops = nested.stops.saturating_add_signed(change);
+        }
+        None::<()>
     });
 }
 
@@ -118,7 +129,7 @@ pub(super) fn has_unsafe_step() -> bool {
 /// ```
 pub fn stop_retries() {
     context::search(|_, notes| {
-        notes.nested.is_stopped = true;
+        notes.nested.stops = u8::MAX;
         None::<()>
     });
 }
@@ -157,7 +168,7 @@ impl Call {
     pub(super) fn note_stop(&self, reason: StopReason) {
         let (policy, nested) = (&self.plan().policy_state, self.attempt.permits.notes.nested);
         if reason == StopReason::NotRepeatable {
-            let is_by_step = self.body_forbids_repeat() && !nested.is_stopped;
+            let is_by_step = self.body_forbids_repeat() && nested.stops == 0;
             if is_by_step && !policy.has_warned_of_unsafe_step.swap(true, Ordering::Relaxed) {
                 tracing::warn!(
                     policy = ?policy.name,
@@ -182,7 +193,7 @@ impl Call {
     #[inline]
     pub(super) fn is_forbidden_by(&self, attempt: &Attempt) -> bool {
         let nested = attempt.permits.notes.nested;
-        nested.is_stopped || (nested.unsafe_steps > 0 && !self.plan().vouches)
+        nested.stops > 0 || (nested.unsafe_steps > 0 && !self.plan().vouches)
     }
 
     /// The strictest of the caller's word, the policy's and the body's.

@@ -1,91 +1,72 @@
-//! What sqlx's errors mean.
+//! Transactions that are safe to retry, for [sqlx](https://docs.rs/sqlx). Needs the `sqlx` feature.
+//!
+//! ```
+//! use resilience::resilient;
+//! use resilience::sqlx::transaction;
+//!
+//! #[resilient(circuit = "db", retry, timeout = "5s")]
+//! async fn withdraw<DB: sqlx::Database>(pool: &sqlx::Pool<DB>) -> sqlx::Result<()> {
+//!     transaction(pool, async |db| {
+//!         // Statements go here, each with `.execute(&mut *db)`.
+//!         Ok(())
+//!     })
+//!     .await
+//! }
+//! ```
+//!
+//! An `sqlx::Error` is [`Classify`](crate::Classify), and can hold a [`Rejection`](crate::Rejection).
 
-use std::error::Error as StdError;
+mod errors;
 
-use sqlx::Error;
-use sqlx::error::DatabaseError;
+use sqlx::error::ErrorKind;
+use sqlx::{Database, Error, Pool, Transaction};
 
-use crate::base::classify::{Classify, Known, Verdict};
-use crate::base::rejection::{Rejection, sources};
+use crate::base::classify::{Classify, Verdict};
+use crate::engine::{count_step, count_stop};
 
-inventory::submit!(Known(Known::judge::<Error>));
-
-// `#[error(transparent)]` hides an `Error` from a walk of the chain, but not the database's answer in it.
-inventory::submit!(Known(|link| link.downcast_ref::<Box<dyn DatabaseError>>().map(|answer| by_code(&**answer))));
-
-/// Outages are transient, lost races between transactions are conflicts, and a statement's own faults are permanent.
+/// Runs `statements` in a transaction, which it [commits](commit) if they succeed and otherwise rolls back.
 ///
-/// ```
-/// use resilience::{Classify, Verdict};
+/// It makes one attempt. Retries and timeouts are those of the protected body that calls it.
 ///
-/// assert_eq!(sqlx::Error::PoolTimedOut.classify(), Verdict::transient());
-/// assert_eq!(sqlx::Error::RowNotFound.classify(), Verdict::permanent());
-/// ```
-impl Classify for Error {
-    fn classify(&self) -> Verdict {
-        match self {
-            Self::Database(answer) => by_code(&**answer),
-            // Whatever the kind: a server that is down may show as a socket file that is not found.
-            Self::Io(error) => Rejection::find(error).map_or(Verdict::transient(), |rejection| rejection.classify()),
-            // The pool retries refused connections itself, so this is how an outage shows.
-            Self::PoolTimedOut => Verdict::transient(),
-            Self::Tls(_) | Self::Protocol(_) | Self::WorkerCrashed | Self::BeginFailed => Verdict::fatal(),
-            // These are raised on this side, before the statement goes out.
-            Self::Configuration(_)
-            | Self::InvalidArgument(_)
-            | Self::Encode(_)
-            | Self::PoolClosed
-            | Self::InvalidSavePointStatement => {
-                self.source().and_then(inner_verdict).unwrap_or(Verdict::permanent().not_sent())
-            }
-            // A failed migration holds the error of its statement.
-            _ => self.source().and_then(inner_verdict).unwrap_or(Verdict::permanent()),
-        }
-    }
+/// # Errors
+///
+/// That of `statements`, or the failure to begin or to commit.
+pub async fn transaction<DB: Database, T, E: From<Error>>(
+    pool: &Pool<DB>,
+    statements: impl AsyncFnOnce(&mut DB::Connection) -> Result<T, E>,
+) -> Result<T, E> {
+    let mut transaction = pool.begin().await?;
+    let output = statements(&mut transaction).await?;
+    commit(transaction).await?;
+    Ok(output)
 }
 
-/// The rejection travels as an [`Error::Io`], where [`Rejection::find`] finds it.
-impl From<Rejection> for Error {
-    fn from(rejection: Rejection) -> Self {
-        Self::Io(rejection.into())
+/// Commits a transaction that you began yourself, as with `begin_with`, so that no call around it runs it twice.
+///
+/// | The commit | The calls around it are retried or hedged |
+/// |---|---|
+/// | is refused, for a conflict or a constraint | as if it had not begun |
+/// | succeeds | only if their code says `idempotent = true` |
+/// | is under way, is cut short or fails in any other way | never, since its outcome is unknown |
+///
+/// # Errors
+///
+/// As [`Transaction::commit`].
+pub async fn commit<DB: Database>(transaction: Transaction<'_, DB>) -> Result<(), Error> {
+    // It comes first, because a timeout drops this future at the `await`.
+    count_stop(1);
+    let result = transaction.commit().await;
+    match &result {
+        Ok(()) => count_step(1),
+        Err(error) if is_refusal(error) => {}
+        Err(_) => return result,
     }
+    count_stop(-1);
+    result
 }
 
-fn inner_verdict(source: &(dyn StdError + 'static)) -> Option<Verdict> {
-    sources(source).find_map(Known::judge::<Error>)
-}
-
-fn by_code(answer: &dyn DatabaseError) -> Verdict {
-    let code = answer.code().unwrap_or_default();
-    // An SQLSTATE has five characters, and SQLite's result codes have at most four digits.
-    match code.parse() {
-        Ok(number) if code.len() < 5 => by_sqlite_code(number),
-        _ => by_sqlstate(&code),
-    }
-}
-
-/// The names are those of PostgreSQL's appendix of error codes.
-fn by_sqlstate(state: &str) -> Verdict {
-    match (state.get(..2).unwrap_or_default(), state) {
-        // serialization_failure, deadlock_detected, lock_not_available
-        (_, "40001" | "40P01" | "55P03") => Verdict::conflict(),
-        // statement_completion_unknown, system errors, internal errors
-        (_, "40003") | ("58" | "XX", _) => Verdict::fatal(),
-        // Connection exceptions, insufficient resources, and interventions: shutdown, start-up, `statement_timeout`
-        ("08" | "53" | "57", _) => Verdict::transient(),
-        _ => Verdict::permanent(),
-    }
-}
-
-/// The low byte of an extended result code is the primary one.
-fn by_sqlite_code(extended: u16) -> Verdict {
-    match extended & 0xff {
-        // BUSY, LOCKED, PROTOCOL, SCHEMA
-        5 | 6 | 15 | 17 => Verdict::conflict(),
-        // NOMEM, IOERR, FULL, CANTOPEN
-        7 | 10 | 13 | 14 => Verdict::transient(),
-        // INTERNAL, CORRUPT, NOTADB
-        2 | 11 | 26 => Verdict::fatal(),
-        _ => Verdict::permanent(),
-    }
+/// Not every answer is one: a server that is shutting down may have committed first.
+fn is_refusal(error: &Error) -> bool {
+    let answer = error.as_database_error();
+    answer.is_some_and(|answer| error.classify() == Verdict::conflict() || answer.kind() != ErrorKind::Other)
 }

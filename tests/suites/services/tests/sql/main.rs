@@ -1,13 +1,15 @@
 //! The errors of sqlx, from real databases.
 
+mod commits;
 mod postgres;
+mod proxy;
 mod sqlite;
 
 use std::future::ready;
 use std::io;
 
 use resilience::{Classify, Rejection, RejectionKind, Verdict};
-use services_tests::{assert_verdict_survives_wrapping, retrying};
+use services_tests::{assert_verdict_survives_wrapping, refusing_retries, retrying};
 use sqlx::Error;
 
 #[test]
@@ -43,4 +45,12 @@ async fn an_error_can_hold_a_rejection_which_keeps_its_verdict() {
     let rejection = Rejection::find(&error).unwrap();
     assert_eq!(rejection.kind(), RejectionKind::CircuitOpen);
     assert_verdict_survives_wrapping(|| Error::from(rejection.clone()), rejection.classify());
+}
+
+#[tokio::test]
+async fn a_refused_retry_tells_the_caller_what_came_before_it() {
+    let error = refusing_retries().policy().run(|| ready(Err::<(), _>(Error::PoolTimedOut))).await.unwrap_err();
+    let rejection = Rejection::find(&error).unwrap();
+    assert_eq!((rejection.attempts(), rejection.may_have_run()), (1, true));
+    assert!(error.describe().unwrap().ends_with(&Error::PoolTimedOut.to_string()));
 }

@@ -9,11 +9,11 @@ use tests::ms;
 use tokio::net::TcpSocket;
 use tokio::sync::Barrier;
 
-fn options() -> PgConnectOptions {
+pub fn options() -> PgConnectOptions {
     std::env::var("RESILIENCE_TEST_POSTGRES").expect("run this through .ci/with-postgres").parse().unwrap()
 }
 
-async fn connect() -> PgConnection {
+pub async fn connect() -> PgConnection {
     PgConnection::connect_with(&options()).await.unwrap()
 }
 
