@@ -67,7 +67,7 @@ pub use api::expansion as __private;
 pub use api::policy::{Policy, PolicyBuilder};
 #[cfg(feature = "testing")]
 pub use api::testing;
-pub use base::classify::{Classify, Verdict};
+pub use base::classify::{Classify, Mark, Marked, Verdict};
 pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
 pub use base::rejection::{Rejection, RejectionKind};

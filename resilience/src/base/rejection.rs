@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use super::classify::Marked;
+
 /// Why a call was refused or cut short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -202,13 +204,13 @@ impl Rejection {
     }
 }
 
-/// An error and its sources, with the payloads of `io::Error`s, which `source` skips.
+/// An error and its sources, with the payloads of `io::Error`s and of marks, which `source` skips.
 pub(crate) fn sources<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     /// A chain may be a cycle.
     const LONGEST: usize = 64;
     let next = |link: &&'a (dyn Error + 'static)| match link.downcast_ref::<io::Error>() {
         Some(io) => io.get_ref().map(|payload| payload as _),
-        None => (*link).source(),
+        None => Marked::inside(*link).or_else(|| (*link).source()),
     };
     std::iter::successors(Some(error), next).take(LONGEST)
 }

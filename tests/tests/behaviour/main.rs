@@ -13,6 +13,7 @@ mod hedge;
 mod keys;
 mod local_set;
 mod manual;
+mod mark;
 mod nesting;
 mod options;
 mod rate_limit;

@@ -9,6 +9,7 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 
 use super::known::{Known, in_chain, with_sources};
+use super::mark::mark_on;
 use super::{Classify, Verdict};
 
 /// Stands for the type `E` in a method call.
@@ -82,7 +83,7 @@ pub struct Sources;
 impl Sources {
     /// The verdict, if there is one.
     pub fn verdict<E: Error + ?Sized>(self, error: &E) -> Option<Verdict> {
-        in_chain(error.source()?)
+        mark_on(error).or_else(|| in_chain(error.source()?))
     }
 }
 

@@ -8,6 +8,7 @@ use std::error::Error;
 use std::io;
 use std::sync::Arc;
 
+use super::mark::mark_on;
 use super::{Classify, Verdict};
 use crate::base::rejection::{Details, Rejection, RejectionKind, sources};
 
@@ -30,7 +31,8 @@ pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
     sources(error).find_map(|link| {
         let ours = link.downcast_ref::<Details>().map(Details::verdict);
         let io = || Known::judge::<io::Error>(link);
-        ours.or_else(io).or_else(|| inventory::iter::<Known>().find_map(|known| known.0(link)))
+        let registered = || inventory::iter::<Known>().find_map(|known| known.0(link));
+        ours.or_else(io).or_else(registered).or_else(|| mark_on(link))
     })
 }
 

@@ -2,9 +2,11 @@
 
 pub(crate) mod dispatch;
 mod known;
+mod mark;
 mod verdict;
 
 pub use known::Known;
+pub use mark::{Mark, Marked};
 pub(crate) use verdict::Health;
 pub use verdict::Verdict;
 
