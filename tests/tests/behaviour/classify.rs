@@ -109,3 +109,27 @@ async fn a_rejection_made_for_a_test_equals_a_real_one() {
     let open = Rejection::new(RejectionKind::CircuitOpen, "orders").retry_in(secs(30));
     assert_eq!(rejection(call(&policy, Ok(())).await), open);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_registered_type_keeps_its_own_verdict_inside_any_wrapper() {
+    #[derive(Debug, thiserror::Error)]
+    #[error("declined")]
+    struct Declined<const ID: u8>;
+
+    impl<const ID: u8> resilience::Classify for Declined<ID> {
+        fn classify(&self) -> Verdict {
+            Verdict::permanent()
+        }
+    }
+    resilience::register_classify!(Declined<1>, Declined<2>);
+
+    #[resilient(retry(max = 2))]
+    async fn attempts(error: fn() -> anyhow::Error) -> anyhow::Result<()> {
+        Err(error().context(tests::attempt()))
+    }
+    let attempts = async |error| attempts(error).await.unwrap_err().to_string();
+    assert_eq!(attempts(|| Declined::<1>.into()).await, "1");
+    assert_eq!(attempts(|| anyhow::Error::from_boxed(Declined::<2>.into())).await, "1");
+    assert_eq!(attempts(|| std::io::Error::other(Declined::<2>).into()).await, "1");
+    assert_eq!(attempts(|| Declined::<3>.into()).await, "3");
+}

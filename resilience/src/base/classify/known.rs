@@ -26,6 +26,33 @@ impl Known {
     }
 }
 
+/// Lets error types with a hand-written [`Classify`] keep their verdicts inside `anyhow::Error`, `Box<dyn Error>` and
+/// `io::Error`, as derived ones do. A generic type is named with its arguments.
+///
+/// ```
+/// use resilience::{Classify, Verdict};
+///
+/// #[derive(Debug, thiserror::Error)]
+/// #[error("status {0}")]
+/// struct ApiError(u16);
+///
+/// impl Classify for ApiError {
+///     fn classify(&self) -> Verdict {
+///         if self.0 < 500 { Verdict::permanent() } else { Verdict::transient() }
+///     }
+/// }
+/// resilience::register_classify!(ApiError);
+///
+/// let boxed: Box<dyn std::error::Error> = ApiError(404).into();
+/// assert_eq!(boxed.classify(), Verdict::permanent());
+/// ```
+#[macro_export]
+macro_rules! register_classify {
+    ($($error:ty),+ $(,)?) => {$(
+        $crate::__private::submit!($crate::__private::Known($crate::__private::Known::judge::<$error>));
+    )+};
+}
+
 /// The verdict of the outermost known error in the chain.
 pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
     sources(error).find_map(|link| {
