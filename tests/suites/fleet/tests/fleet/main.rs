@@ -3,6 +3,7 @@
 //! Redis has its own clock, so these tests run in real time.
 
 mod circuit;
+mod errors;
 mod outages;
 mod process;
 mod quota;

@@ -1,0 +1,63 @@
+//! What the errors of the `redis` crate mean.
+
+use redis::{ErrorKind, ParsingError, RedisError, ServerError};
+
+use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::rejection::Rejection;
+
+inventory::submit!(Known(Known::judge::<RedisError>));
+
+// `#[error(transparent)]` hides a `RedisError` from a walk of the chain, but not the reply in it.
+inventory::submit!(Known(|link| link.downcast_ref().map(by_reply)));
+inventory::submit!(Known(|link| link.is::<ParsingError>().then_some(Verdict::permanent())));
+
+/// Outages and failovers are transient, and a command's own faults, such as `WRONGTYPE`, are permanent.
+impl Classify for RedisError {
+    fn classify(&self) -> Verdict {
+        // A pipeline or a transaction has a reply for each command that failed, and `code` would not show it.
+        if let Some([(_, reply), ..]) = self.clone().into_server_errors().as_deref() {
+            return by_reply(reply);
+        }
+        if let Some(code) = self.code() {
+            return by_code(code, self.detail());
+        }
+        match self.kind() {
+            // Whatever the kind: a server that is down may show as a socket file that is not found.
+            ErrorKind::Io => Rejection::find(self).map_or(Verdict::transient(), |rejection| rejection.classify()),
+            ErrorKind::ClusterConnectionNotFound
+            | ErrorKind::MasterNameNotFoundBySentinel
+            | ErrorKind::NoValidReplicasFoundBySentinel => Verdict::transient(),
+            ErrorKind::InvalidClientConfig | ErrorKind::EmptySentinelList => Verdict::permanent().not_sent(),
+            // `Parse` too, which is how a reply of another type than the caller's shows, a missing key's among them.
+            _ => Verdict::permanent(),
+        }
+    }
+
+    /// Its source would only repeat its text.
+    fn describe(&self) -> Option<String> {
+        Some(self.to_string())
+    }
+}
+
+/// The rejection travels as an I/O error, where [`Rejection::find`] finds it.
+impl From<Rejection> for RedisError {
+    fn from(rejection: Rejection) -> Self {
+        std::io::Error::from(rejection).into()
+    }
+}
+
+fn by_reply(reply: &ServerError) -> Verdict {
+    by_code(reply.code(), reply.details())
+}
+
+fn by_code(code: &str, detail: Option<&str>) -> Verdict {
+    match code {
+        "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN" | "READONLY" | "NOREPLICAS" => Verdict::transient(),
+        "ERR" if detail.is_some_and(|detail| detail.starts_with("max number of clients")) => Verdict::transient(),
+        // A slot is moving between nodes that are well.
+        "TRYAGAIN" | "MOVED" | "ASK" => Verdict::conflict(),
+        // It is out of memory, or cannot save.
+        "OOM" | "MISCONF" => Verdict::fatal(),
+        _ => Verdict::permanent(),
+    }
+}
