@@ -70,6 +70,7 @@ pub use api::testing;
 pub use base::classify::{Classify, Mark, Marked, Verdict};
 pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
+pub use base::key::AsKey;
 pub use base::rejection::{Rejection, RejectionKind};
 pub use engine::{Retrying, Task, attempt, remaining, settle_cost, spawn, stop_retries};
 pub use mechanism::counters::StopReason;

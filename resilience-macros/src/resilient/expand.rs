@@ -68,7 +68,7 @@ impl Expansion<'_> {
         let key = self.options.key.iter().map(|key| {
             let span = blame(key.span());
             let path = self.path(span);
-            quote_spanned!(span=> #call.set_key(#path::key(&(#key)));)
+            quote_spanned!(span=> #path::set_key(&(#key), &mut #call);)
         });
         let tokens = self.options.cost.iter();
         let fallback = self.options.fallback.as_ref().map(|_| quote!(#call.set_fallback();));

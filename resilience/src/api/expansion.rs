@@ -15,8 +15,9 @@ use pin_project_lite::pin_project;
 
 pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::key::AsKey;
 use crate::base::rejection::{FromRejection, Rejection};
-use crate::engine::{KeepError, KeepNothing, KeepResult, Retrying};
+use crate::engine::{Call, KeepError, KeepNothing, KeepResult, Retrying};
 pub use crate::engine::{NoHook, Reporter};
 pub use crate::options::{Entry, Finding, Input, check_attribute, constant};
 pub use crate::registry::{Abilities, Site};
@@ -211,29 +212,10 @@ pub fn never_rejected<E>(rejection: Rejection) -> E {
     unreachable!("{rejection}, in a function that cannot be rejected")
 }
 
-/// What `key` takes. It exists for its message.
-#[diagnostic::on_unimplemented(
-    message = "a `key` must be a string, not `{Self}`",
-    label = "this is not `AsRef<str>`",
-    note = "add `.to_string()`"
-)]
-pub trait IsKey {
-    /// Its text.
-    fn text(&self) -> &str;
-}
-
-#[diagnostic::do_not_recommend]
-impl<K: AsRef<str> + ?Sized> IsKey for K {
-    #[inline]
-    fn text(&self) -> &str {
-        self.as_ref()
-    }
-}
-
-/// The text of a `key`.
+/// Gives the call its `key`.
 #[inline]
-pub fn key<K: IsKey + ?Sized>(key: &K) -> &str {
-    key.text()
+pub fn set_key<K: AsKey<Kind> + ?Sized, Kind>(key: &K, call: &mut Call) {
+    key.with_text(|key| call.set_key(key));
 }
 
 /// Sets `next` to an argument's spare, or else to the argument itself. If the body has consumed that, the error is the

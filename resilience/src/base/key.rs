@@ -1,9 +1,50 @@
-//! A call's key, as the tables of all its states look it up.
+//! A call's key: as it is given, and as the tables of all its states look it up.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 
 use once_cell::sync::Lazy;
+
+/// What can be a key: anything that is `AsRef<str>`, or an integer, which is the same key as its decimal text.
+///
+/// `Kind` is inferred. It only keeps the impls apart, since an integer might one day be `AsRef<str>`.
+#[diagnostic::on_unimplemented(
+    message = "a `key` must be a string or an integer, not `{Self}`",
+    label = "this is neither `AsRef<str>` nor an integer",
+    note = "add `.to_string()`"
+)]
+pub trait AsKey<Kind> {
+    /// Lends the key's text.
+    fn with_text<R>(&self, read: impl FnOnce(&str) -> R) -> R;
+}
+
+pub struct Text;
+pub struct Integer;
+pub struct BorrowedInteger;
+
+#[diagnostic::do_not_recommend]
+impl<K: AsRef<str> + ?Sized> AsKey<Text> for K {
+    #[inline]
+    fn with_text<R>(&self, read: impl FnOnce(&str) -> R) -> R {
+        read(self.as_ref())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<K: itoa::Integer> AsKey<Integer> for K {
+    #[inline]
+    fn with_text<R>(&self, read: impl FnOnce(&str) -> R) -> R {
+        read(itoa::Buffer::new().format(*self))
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<K: itoa::Integer> AsKey<BorrowedInteger> for &K {
+    #[inline]
+    fn with_text<R>(&self, read: impl FnOnce(&str) -> R) -> R {
+        K::with_text(self, read)
+    }
+}
 
 /// Longer keys are shortened.
 const LONGEST: usize = 64;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::{CircuitSnapshot, Registry};
 use crate::base::event::CircuitState;
+use crate::base::key::AsKey;
 use crate::mechanism::circuit::{CircuitBreaker, Force};
 use crate::mechanism::keyed::Keyed;
 use crate::mechanism::rate_limit::RateLimiter;
@@ -72,8 +73,8 @@ impl CircuitHandle {
     }
 
     /// The state of a key's circuit, if the key has one.
-    pub fn key_state(&self, key: &str) -> Option<CircuitState> {
-        self.0.find(key).map(|circuit| circuit.state())
+    pub fn key_state<Kind>(&self, key: impl AsKey<Kind>) -> Option<CircuitState> {
+        key.with_text(|key| self.0.find(key)).map(|circuit| circuit.state())
     }
 
     /// The keys whose circuits have opened by themselves and not closed again, in order. A key of more than 64 bytes
@@ -160,8 +161,8 @@ impl RateLimitHandle {
     }
 
     /// As [`settle`](Self::settle), for a key that has a limit of its own.
-    pub fn settle_key(&self, key: &str, reserved: u32, used: u32) {
-        if let Some(limit) = self.0.find(key) {
+    pub fn settle_key<Kind>(&self, key: impl AsKey<Kind>, reserved: u32, used: u32) {
+        if let Some(limit) = key.with_text(|key| self.0.find(key)) {
             limit.settle(reserved, used);
         }
     }

@@ -17,6 +17,11 @@ async fn everything(id: u64) -> Outcome {
     if id == 0 { Err(TRANSIENT) } else { Ok(()) }
 }
 
+#[resilient(circuit, key = id)]
+async fn numbered(id: u128) -> Outcome {
+    Ok(())
+}
+
 struct Client<const REGION: u8>;
 
 impl<const REGION: u8> Client<REGION> {
@@ -44,6 +49,8 @@ async fn a_successful_call_allocates_nothing() {
     assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).fallback(|error| ready(Err(error)))), 0);
     assert_eq!(allocations(|| policy.run_once(ready(Ok(())))), 0);
     assert_eq!(allocations(|| policy.run(|| card(1))), 0);
+    assert_eq!(allocations(|| numbered(u128::MAX)), 0);
+    assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).key(7)), 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

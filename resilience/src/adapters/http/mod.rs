@@ -26,18 +26,40 @@ pub(crate) use replay::Replay;
 pub(crate) use rules::{DEFAULT_RULES, fall_back};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 
+use crate::base::key::AsKey;
 use crate::engine::Call;
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Gives a request's key its own circuit, and its own bulkhead and rate limit where these are unnamed.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Key(Arc<str>);
+pub struct Key(KeyText);
+
+#[derive(Clone, PartialEq, Eq)]
+enum KeyText {
+    /// With its length. Any integer fits, and so takes no allocation.
+    Short([u8; SHORT_KEY], u8),
+    Long(Arc<str>),
+}
+
+const SHORT_KEY: usize = <i128 as itoa::Integer>::MAX_STR_LEN;
 
 impl Key {
-    /// A key such as a tenant's name. The policy's `max_keys` bounds the states that keys create.
-    pub fn new(key: impl AsRef<str>) -> Self {
-        Self(key.as_ref().into())
+    /// A key such as a tenant's name or number. The policy's `max_keys` bounds the states that keys create.
+    pub fn new<Kind>(key: impl AsKey<Kind>) -> Self {
+        Self(key.with_text(|text| {
+            let mut bytes = [0; SHORT_KEY];
+            let Some(start) = bytes.get_mut(..text.len()) else { return KeyText::Long(text.into()) };
+            start.copy_from_slice(text.as_bytes());
+            KeyText::Short(bytes, text.len() as u8)
+        }))
+    }
+
+    fn text(&self) -> &str {
+        match &self.0 {
+            KeyText::Short(bytes, len) => str::from_utf8(&bytes[..usize::from(*len)]).unwrap_or_default(),
+            KeyText::Long(text) => text,
+        }
     }
 }
 
@@ -58,5 +80,5 @@ pub(crate) fn read_extensions(call: &mut Call, extensions: &Extensions) -> bool 
     if let Some(Cost(cost)) = extensions.get() {
         call.set_cost(*cost);
     }
-    extensions.get().map(|Key(key)| call.set_key(key)).is_some()
+    extensions.get().map(|key: &Key| call.set_key(key.text())).is_some()
 }

@@ -7,6 +7,7 @@ use pin_project_lite::pin_project;
 
 use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
+use crate::base::key::AsKey;
 use crate::base::rejection::Rejection;
 use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter, Retrying};
 
@@ -56,10 +57,10 @@ impl<F, T, E, C, R, H, N> Run<F, C, R, H, N>
 where
     F: Operation<Value = T, Error = E>,
 {
-    /// Gives this key its own circuit, and its own bulkhead and rate limit where these are unnamed.
+    /// Gives this string or integer its own circuit, and its own bulkhead and rate limit where these are unnamed.
     #[inline]
-    pub fn key(mut self, key: impl AsRef<str>) -> Self {
-        self.attempts.call_mut().set_key(key.as_ref());
+    pub fn key<Kind>(mut self, key: impl AsKey<Kind>) -> Self {
+        key.with_text(|key| self.attempts.call_mut().set_key(key));
         self
     }
 

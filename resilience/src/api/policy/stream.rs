@@ -8,6 +8,7 @@ use pin_project_lite::pin_project;
 
 use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::Verdict;
+use crate::base::key::AsKey;
 use crate::base::rejection::Rejection;
 use crate::engine::{Attempts, Call, KeepError, NoHook, OnRetry, Part, Reporter, Retrying, StreamGuard};
 
@@ -118,8 +119,8 @@ impl<F: Operation> RunStream<F> {
 
 impl<F: Operation<Error = E>, E, C, R, H, N> RunStream<F, C, R, H, N> {
     /// As [`Run::key`](super::Run::key).
-    pub fn key(self, key: impl AsRef<str>) -> Self {
-        self.set(|call| call.set_key(key.as_ref()))
+    pub fn key<Kind>(self, key: impl AsKey<Kind>) -> Self {
+        self.set(|call| key.with_text(|key| call.set_key(key)))
     }
 
     /// As [`Run::cost`](super::Run::cost).

@@ -1,5 +1,6 @@
 //! A state for each key, within a bound.
 
+mod integers;
 mod large;
 mod overflow;
 

@@ -1,7 +1,7 @@
 use resilience::resilient;
 
 #[resilient(circuit, key = id)]
-async fn fetch(id: u32) -> std::io::Result<u32> {
+async fn fetch(id: f64) -> std::io::Result<f64> {
     Ok(id)
 }
 

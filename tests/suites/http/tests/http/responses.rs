@@ -115,6 +115,17 @@ async fn a_request_may_name_its_key_and_its_cost() {
 }
 
 #[tokio::test]
+async fn an_integer_key_is_its_decimal_text_and_allocates_nothing() {
+    let (server, setup) = (Server::always(500).await, Setup::new(&[TOUCHY]));
+    let long = "é".repeat(21);
+    for key in [Key::new(i128::MIN), Key::new(7), Key::new(&long)] {
+        setup.client().get(&server.url).with_extension(key).send().await.unwrap();
+    }
+    assert_eq!(setup.registry.circuit("p").unwrap().open_keys(), [i128::MIN.to_string(), "7".into(), long]);
+    assert_eq!(allocation_counter::measure(|| assert_eq!(Key::new(7), Key::new("7"))).count_total, 0);
+}
+
+#[tokio::test]
 async fn the_fallback_covers_a_final_5xx_and_an_open_circuit() {
     let (server, setup) = (Server::always(502).await, Setup::new(&[RETRY, "circuit = { consecutive_failures = 3 }"]));
     let client = client(setup.middleware().fallback(|| Response::new("spare")));
