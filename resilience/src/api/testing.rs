@@ -79,7 +79,7 @@ impl Isolation {
         &self.registry
     }
 
-    /// Opens a circuit, and those of its present keys, as failures would: after the break it admits a probe.
+    /// Opens a circuit for every key, seen or not, as failures would: after the break it admits a probe.
     ///
     /// # Panics
     ///

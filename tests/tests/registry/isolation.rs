@@ -61,6 +61,26 @@ async fn a_tripped_circuit_recovers_and_each_step_is_an_event() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_trip_covers_keys_to_come_until_its_break_ends_or_it_is_reset() {
+    let guard = isolate();
+    let policy = Policy::builder("isolated.keyed").circuit("isolated").max_keys(3).build().unwrap();
+    let keyed = |key: u32| policy.run(|| std::future::ready(Outcome::Ok(()))).key(key);
+    assert_eq!(keyed(0).await, Ok(()));
+    guard.trip("isolated");
+    tokio::time::sleep(secs(20)).await;
+    for key in 0..6 {
+        assert_eq!(kind(keyed(key).await), RejectionKind::CircuitOpen, "{key}");
+    }
+    tokio::time::sleep(secs(11)).await;
+    for key in 0..9 {
+        assert_eq!(keyed(key).await, Ok(()), "{key}");
+    }
+    guard.trip("isolated");
+    guard.registry().reset_all();
+    assert_eq!(keyed(9).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_builder_shares_the_isolated_registry() {
     let guard = isolate();
     let policy = Policy::builder("isolated.built").circuit("isolated").build().unwrap();

@@ -307,7 +307,13 @@ impl State for CircuitBreaker {
 
     fn for_key(&self, pinned: bool) -> Self {
         let model = &self.locked.lock().machine;
-        let machine = Machine::new(model.settings.clone(), model.forced.clone(), clock::now());
+        let now = clock::now();
+        // A break that a test has started is for the keys to come as well.
+        let is_tripped = cfg!(feature = "testing")
+            && (model.state(), model.cause) == (CircuitState::Open, Cause::Forced)
+            && model.pause().is_some_and(|pause| now < pause.end);
+        let machine =
+            if is_tripped { model.copy() } else { Machine::new(model.settings.clone(), model.forced.clone(), now) };
         Self { keyed: true, ..Self::create(&self.name, machine, !pinned, &self.context) }
     }
 

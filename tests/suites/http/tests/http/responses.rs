@@ -104,6 +104,15 @@ async fn without_a_circuit_per_origin_a_client_shares_the_policys() {
 }
 
 #[tokio::test]
+async fn a_test_s_trip_reaches_an_origin_that_has_not_been_called() {
+    let (server, guard) = (Server::always(200).await, resilience::testing::isolate());
+    let policy = resilience::Policy::builder("api").circuit("api").build().unwrap();
+    guard.trip("api");
+    let response = client(PolicyMiddleware::new(policy)).get(&server.url).send().await;
+    assert_eq!((rejected(response), server.hits()), (RejectionKind::CircuitOpen, 0));
+}
+
+#[tokio::test]
 async fn a_request_may_name_its_key_and_its_cost() {
     let (server, setup) = (Server::always(200).await, Setup::new(&["rate_limit = { rate = 10, per = '1h' }"]));
     let client = client(PolicyMiddleware::new(setup.policy.clone()));
