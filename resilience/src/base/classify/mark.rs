@@ -16,7 +16,7 @@ type Shared = dyn Error + Send + Sync;
 ///
 /// #[resilient(circuit, retry)]
 /// async fn order(id: &str) -> Result<u64, Box<dyn std::error::Error + Send + Sync>> {
-///     let id = id.parse().permanent().not_sent()?;
+///     let id = id.parse::<u64>().permanent().not_sent()?;
 ///     Ok(id)
 /// }
 /// ```
