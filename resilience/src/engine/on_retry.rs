@@ -47,6 +47,7 @@ impl<E, F: FnMut(&E, Retrying)> OnRetry<E> for F {
 pub struct Reporter<'a, E, H> {
     /// Gives the text that a later rejection carries.
     pub describe: fn(&E) -> Option<String>,
+    /// The hook, or [`NoHook`].
     pub on_retry: &'a mut H,
 }
 
