@@ -95,6 +95,14 @@ impl PlanCell {
             streaming: false,
         })
     }
+
+    /// As [`call`](Self::call), for a function or a closure, which is repeated only if the code has agreed to that.
+    #[inline]
+    pub fn call_of_body(&self) -> Call {
+        let mut call = self.call();
+        call.params.repeat = call.plan().body_repeat;
+        call
+    }
 }
 
 impl Call {

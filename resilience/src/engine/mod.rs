@@ -45,7 +45,7 @@ pub(crate) use driver::Attempts;
 pub use keeper::{KeepError, KeepNothing, KeepResult};
 pub use nested::stop_retries;
 pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
-pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
+pub(crate) use plan::{Binding, Bindings, Consent, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;

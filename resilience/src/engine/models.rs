@@ -13,7 +13,13 @@ use crate::options::{Group, Options};
 fn plan(number: u32) -> Plan {
     let mut options = Options::default();
     [Group::Policy, Group::Stream, Group::Http].into_iter().for_each(|group| options.fill(group, &Options::default()));
-    let mut plan = Plan::new(Arc::new(PolicyState::new("model", &Arc::default())), &options, Bindings::default(), None);
+    let mut plan = Plan::new(
+        Arc::new(PolicyState::new("model", &Arc::default())),
+        &options,
+        Bindings::default(),
+        None,
+        super::Consent::Repeats,
+    );
     plan.policy.max_keys = number;
     plan
 }

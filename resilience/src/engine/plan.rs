@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::decide::Repeat;
 use crate::base::key::HashedKey;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
@@ -107,6 +108,16 @@ pub(super) struct KeyStates {
     pub tag: Option<KeyTag>,
 }
 
+/// What the code has agreed to for a body. No file can add to it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Consent {
+    None,
+    /// It may run twice.
+    Repeats,
+    /// Even after an unsafe step.
+    Vouches,
+}
+
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub policy_state: Arc<PolicyState>,
@@ -118,6 +129,8 @@ pub(crate) struct Plan {
     pub is_idempotent: bool,
     /// Its code says `idempotent = true`, which a default or a file cannot do for it.
     pub vouches: bool,
+    /// The limit for a body. An adapter knows by itself which requests are safe.
+    pub body_repeat: Repeat,
     pub stream: StreamSettings,
     #[cfg_attr(not(any(feature = "axum", feature = "reqwest")), expect(dead_code, reason = "only these read it"))]
     pub http: HttpSettings,
@@ -130,7 +143,13 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `options` have their defaults filled in.
-    pub fn new(policy_state: Arc<PolicyState>, options: &Options, states: Bindings, undefined: Option<&str>) -> Self {
+    pub fn new(
+        policy_state: Arc<PolicyState>,
+        options: &Options,
+        states: Bindings,
+        undefined: Option<&str>,
+        consent: Consent,
+    ) -> Self {
         let policy = PolicySettings::read(options);
         let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
         let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
@@ -150,7 +169,8 @@ impl Plan {
             states,
             allowance,
             is_idempotent,
-            vouches: is_idempotent && options.vouches(),
+            vouches: is_idempotent && consent == Consent::Vouches,
+            body_repeat: if consent == Consent::None { Repeat::IfNotSent } else { Repeat::Always },
             stream: StreamSettings::read(options),
             http: HttpSettings::read(options),
             needs_clock,

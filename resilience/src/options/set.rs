@@ -97,13 +97,19 @@ pub(crate) struct Options {
 }
 
 impl Options {
-    /// Whether code itself says `idempotent = true`.
-    pub(crate) fn vouches(&self) -> bool {
-        self.iter().any(|(key, setting)| {
-            key.spec().name == "idempotent"
-                && setting.value == Value::Flag(true)
-                && matches!(setting.origin, Origin::Code { .. })
-        })
+    /// The `idempotent` of the retry or of the hedge, which never come together.
+    pub fn idempotent(&self) -> Option<(Key, &Setting)> {
+        Key::IDEMPOTENT.into_iter().find_map(|key| Some((key, self.get(key)?)))
+    }
+
+    /// Whether it says `idempotent = false`.
+    pub fn is_unsafe(&self) -> bool {
+        self.idempotent().is_some_and(|(_, setting)| setting.value == Value::Flag(false))
+    }
+
+    /// Whether code says `idempotent = true`. Ask one attribute's or builder's own set: a merged one has others' words.
+    pub fn vouches(&self) -> bool {
+        self.idempotent().is_some_and(|(_, setting)| setting.value == Value::Flag(true) && setting.origin.is_code())
     }
 
     /// Checks and adds what a user wrote. `also` is as for [`Mistake::message`].

@@ -110,7 +110,7 @@ pub struct Key {
 
 impl Key {
     pub(crate) const EXTENDS: Self = Group::Policy.key("extends");
-    pub(crate) const IDEMPOTENT: Self = Group::Retry.key("idempotent");
+    pub(crate) const IDEMPOTENT: [Self; 2] = [Group::Retry.key("idempotent"), Group::Hedge.key("idempotent")];
     pub(crate) const RATE: Self = Group::RateLimit.key("rate");
 
     /// The `name` of a state, which is its group's first row.

@@ -128,7 +128,7 @@ group! {
         /// The futile retries allowed per call, on average. Default: 0.2; `false` turns it off.
         budget(off or f64, const_budget) or no_budget -> Option<f64>, Kind::Ratio, On(Input::Number(0.2));
         /// With `false`, retries only failures known not to have reached the dependency, and calls around it are not
-        /// repeated once it has. A `true` that is written in code vouches for the unsafe calls in the body. Default: true.
+        /// repeated once it has. A `true` in the call's own code vouches for the unsafe calls in its body. Default: true.
         idempotent(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
     }
 }

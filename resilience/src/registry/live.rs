@@ -33,6 +33,8 @@ pub(super) struct Live {
     pub shared: BTreeSet<StateId>,
     /// The expected size of the fleet, once the registry has joined one.
     pub instances: Option<u32>,
+    /// The warnings that still hold, by policy, so that a reload does not repeat them.
+    warned: HashMap<Arc<str>, Vec<String>>,
 }
 
 impl Live {
@@ -55,7 +57,7 @@ impl Live {
             }
         }
         for name in &touched.policies {
-            self.commit_policy(name, model);
+            self.commit_policy(name, model, later);
         }
     }
 
@@ -67,9 +69,10 @@ impl Live {
         }
     }
 
-    fn commit_policy(&mut self, name: &Arc<str>, model: &Model) {
+    fn commit_policy(&mut self, name: &Arc<str>, model: &Model, later: &mut Deferred) {
         let (defined, functions) = (model.policy(name), model.functions(name));
         if defined.is_none() && functions.is_empty() {
+            self.warned.remove(name);
             return self.policies.retire(name);
         }
         let unknown = ResolvedPolicy::unknown(name);
@@ -78,7 +81,9 @@ impl Live {
         let policy_state = existing
             .as_ref()
             .map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.policy_state());
-        let (options, undefined) = (resolved.filled(model.defaults()), resolved.undefined.as_deref());
+        let (asked, agreement) = (resolved.filled(model.defaults()), &resolved.agreement);
+        self.warn(name, agreement.warnings(&asked, functions), later);
+        let (options, undefined) = (agreement.limit(&asked), resolved.undefined.as_deref());
         let states = Bindings {
             circuit: binding(&self.circuits, resolved, Group::Circuit),
             bulkhead: binding(&self.bulkheads, resolved, Group::Bulkhead),
@@ -88,18 +93,30 @@ impl Live {
         for function in functions {
             let (states, undefined) =
                 if function.can_reject() { (states.clone(), undefined) } else { Default::default() };
-            let plan = Plan::new(policy_state.clone(), &function.restrict(&options), states, undefined);
+            let consent = agreement.of_function(function);
+            let plan = Plan::new(policy_state.clone(), &function.restrict(&options), states, undefined, consent);
             match self.functions.entry(function.id()) {
                 Entry::Occupied(plans) => plans.get().replace(plan),
                 Entry::Vacant(vacant) => drop(vacant.insert(Arc::new(PlanCell::new(plan)))),
             }
         }
-        let plan = Plan::new(policy_state, &options, states, undefined);
+        let plan = Plan::new(policy_state, &options, states, undefined, agreement.of_handles());
         match existing {
             // The handles of a removed policy go on under its last settings.
             Some(_) if defined.is_none() => {}
             Some(plans) => plans.replace(plan),
             None => self.policies.insert(name, Arc::new(PlanCell::new(plan))),
+        }
+    }
+
+    fn warn(&mut self, name: &Arc<str>, warnings: Vec<String>, later: &mut Deferred) {
+        let given = self.warned.remove(name).unwrap_or_default();
+        for warning in warnings.iter().filter(|warning| !given.contains(warning)) {
+            let text = format!("policy `{name}`: {warning}");
+            later.push(move || tracing::warn!("{text}"));
+        }
+        if !warnings.is_empty() {
+            self.warned.insert(name.clone(), warnings);
         }
     }
 }

@@ -5,6 +5,7 @@
 //! hold their objects themselves, they never take the registry's lock.
 
 mod address_map;
+mod agreement;
 mod explain;
 #[cfg(feature = "redis")]
 mod fleet_link;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::agreement::Agreement;
 use super::layer::StateId;
 use super::problem::{Defect, Problem, ProblemKind};
 use super::site::{Function, rejects};
@@ -31,6 +32,7 @@ pub(super) struct ResolvedPolicy {
     can_reject: bool,
     /// The code, the policy's own or an ancestor's, that says a request is not safe to send twice.
     not_idempotent: Option<String>,
+    pub agreement: Agreement,
     pub problems: Vec<Problem>,
 }
 
@@ -71,9 +73,14 @@ impl Sources<'_> {
         implemented.or_else(|| self.in_code(Key::EXTENDS).next()?.value.text().map(Arc::from))
     }
 
+    /// What the code says of `idempotent`, whatever overrides it.
+    pub fn idempotent_in_code(&self) -> impl Iterator<Item = &Setting> {
+        Key::IDEMPOTENT.into_iter().flat_map(|key| self.in_code(key))
+    }
+
     /// The function or the builder that says `idempotent = false`.
     pub fn not_idempotent(&self) -> Option<String> {
-        let code = self.in_code(Key::IDEMPOTENT).find(|setting| setting.value == Value::Flag(false))?;
+        let code = self.idempotent_in_code().find(|setting| setting.value == Value::Flag(false))?;
         let function = self.functions.iter().find(|function| function.origin == code.origin);
         Some(function.map_or_else(|| code.origin.to_string(), |f| format!("`{}` at {}", f.path, f.origin)))
     }
@@ -84,7 +91,7 @@ impl ResolvedPolicy {
         // An implementor may first be called after the file is applied, too late to refuse what it says of these.
         let guarded = parent.is_some_and(|parent| parent.not_idempotent.is_some());
         let is_fixed =
-            |key| sources.implemented().is_some() && (key == Key::EXTENDS || guarded && key == Key::IDEMPOTENT);
+            |key| sources.implemented().is_some() && (key == Key::EXTENDS || guarded && Key::IDEMPOTENT.contains(&key));
         // Conflicts over a state's options are the state's, where its other definitions are known too.
         let own_key = |key: Key| (!key.group.is_state() || key.is_name()) && !is_fixed(key);
         let sets: Vec<Options> = sources.sets.iter().map(|set| set.select(|_| true, own_key)).collect();
@@ -119,16 +126,15 @@ impl ResolvedPolicy {
     /// not by setting the option, here or in an ancestor, nor by naming another parent. `in_code` is who says so in
     /// the policy or in the ancestors that the code gives it.
     pub fn guard_idempotency(&mut self, sources: &Sources<'_>, parent: Option<&Self>, in_code: Option<String>) {
-        let speaks = sources.in_code(Key::IDEMPOTENT).next().is_some();
-        let held = self.options.get(Key::IDEMPOTENT);
-        if speaks && held.is_some_and(|held| held.origin.is_code() && held.value == Value::Flag(true)) {
+        let speaks = sources.idempotent_in_code().next().is_some();
+        if speaks && self.options.vouches() {
             return;
         }
         self.not_idempotent = in_code.or_else(|| parent.filter(|_| !speaks)?.not_idempotent.clone());
         let repeats = self.options.has(Group::Retry) || self.options.has(Group::Hedge);
-        let undone = repeats && held.is_none_or(|held| held.value == Value::Flag(true));
+        let undone = repeats && !self.options.is_unsafe();
         let Some(place) = self.not_idempotent.as_ref().filter(|_| undone) else { return };
-        let by_file = held.filter(|held| !held.origin.is_code()).map(|held| (Key::IDEMPOTENT, held));
+        let by_file = self.options.idempotent().filter(|(_, held)| !held.origin.is_code());
         let by_parent = || self.options.get(Key::EXTENDS).map(|extends| (Key::EXTENDS, extends));
         if let Some((key, setting)) = by_file.or_else(by_parent) {
             let fix = "Remove it, or change the code";

@@ -75,9 +75,9 @@ impl Site {
     pub fn call(&'static self, closure: &'static str) -> Call {
         #[cfg(feature = "testing")]
         if let Some(isolated) = super::isolation::current() {
-            return self.plans_in(&isolated, self.self_type(closure)).call();
+            return self.plans_in(&isolated, self.self_type(closure)).call_of_body();
         }
-        self.only.get().unwrap_or_else(|| self.plans_of(closure)).call()
+        self.only.get().unwrap_or_else(|| self.plans_of(closure)).call_of_body()
     }
 
     #[inline(never)]
@@ -149,6 +149,8 @@ pub(super) struct Function {
     pub origin: Origin,
     /// `None` if it only refers to its policy.
     pub options: Option<Options>,
+    /// Its own attribute says `idempotent = true`.
+    pub vouches: bool,
     pub implementor: Option<Implementor>,
 }
 
@@ -163,7 +165,14 @@ impl Function {
             let _ = options.add(*entry, &origin, &[]);
         }
         let refers = site.policy.is_some() && site.entries.is_empty();
-        Self { site, path, origin, options: (!refers).then_some(options), implementor: None }
+        Self {
+            site,
+            path,
+            origin,
+            vouches: options.vouches(),
+            options: (!refers).then_some(options),
+            implementor: None,
+        }
     }
 
     /// It inherits the attribute's options, since as its own they would outrank what a file says of the function.
@@ -182,6 +191,10 @@ impl Function {
 
     pub fn has_key(&self) -> bool {
         self.site.abilities.key
+    }
+
+    pub fn can_retry(&self) -> bool {
+        self.site.abilities.retry
     }
 
     pub fn can_reject(&self) -> bool {
@@ -231,10 +244,9 @@ impl Function {
         let Abilities { retry, hedge, reject, .. } = self.site.abilities;
         let able = |group| (retry || group != Group::Retry) && (hedge || group != Group::Hedge);
         // Even where another function of the same policy says otherwise.
-        let not_idempotent =
-            self.options.as_ref().filter(|own| own.value(Key::IDEMPOTENT) == Some(&Value::Flag(false)));
+        let not_idempotent = self.options.as_ref().filter(|own| own.is_unsafe());
         let mut restricted =
-            not_idempotent.map(|own| own.select(able, |key| key == Key::IDEMPOTENT)).unwrap_or_default();
+            not_idempotent.map(|own| own.select(able, |key| Key::IDEMPOTENT.contains(&key))).unwrap_or_default();
         restricted.inherit(&options.select(able, |key| reject || !rejects(key)));
         restricted
     }

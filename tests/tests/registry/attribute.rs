@@ -103,8 +103,9 @@ async fn nothing_outside_the_code_undoes_idempotent_false() {
 async fn a_function_that_refers_to_a_policy_follows_the_file() {
     let isolation = testing::isolate();
     assert_eq!(kind(refers(&AtomicU32::new(0)).await), RejectionKind::UnknownPolicy);
-    apply(isolation.registry(), "policies.payments.retry.max = 2");
-    assert_eq!(runs_of(refers).await, 3);
+    apply(isolation.registry(), "policies.payments.circuit.consecutive_failures = 1");
+    assert_eq!(runs_of(refers).await, 1);
+    assert_eq!(kind(refers(&AtomicU32::new(0)).await), RejectionKind::CircuitOpen);
 
     let (logs, _guard) = record_logs(Level::WARN);
     apply(isolation.registry(), "");

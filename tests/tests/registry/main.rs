@@ -14,6 +14,7 @@ mod precedence;
 mod rebuild;
 mod rejecting;
 mod reload;
+mod repeats;
 mod retuning;
 mod schema;
 mod turning_off;

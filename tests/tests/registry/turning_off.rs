@@ -44,6 +44,8 @@ fn turned_off(registry: &Registry, policy: &str) -> Vec<&'static str> {
 fn each_setter_turns_off_its_own_option_of_a_parent() {
     let registry = Registry::new();
     apply(&registry, &format!("[policies.parent]{ALL_ON}"));
+    // A builder takes this one only from code.
+    Policy::builder("parent").http(Http::new().idempotency_header("Key")).build_in(&registry).unwrap();
     for (option, turn_off) in SETTERS {
         turn_off(Policy::builder("child").extends("parent")).build_in(&registry).unwrap();
         assert_eq!(turned_off(&registry, "child"), [option]);

@@ -57,6 +57,9 @@ impl Policy {
 
     /// Runs the futures that `operation` makes, one for each attempt, and only once that attempt is admitted.
     ///
+    /// Under a builder's policy, `operation` is repeated only if the code has `retry` or `hedge`. Under one that only a
+    /// file defines, the file decides, so give a write to [`run_once`](Self::run_once).
+    ///
     /// The error type needs [`Classify`](crate::Classify) or [`Run::classify`], and `From<Rejection>` or
     /// [`Run::on_reject`].
     #[inline(always)]
@@ -65,7 +68,7 @@ impl Policy {
         F: FnMut() -> Fut,
         Fut: Future<Output = Result<T, E>>,
     {
-        Run::new(Attempts::new(self.plans.call(), None), operation)
+        Run::new(Attempts::new(self.plans.call_of_body(), None), operation)
     }
 
     /// Runs one future, which is never retried or hedged.
@@ -103,7 +106,7 @@ impl Policy {
         Fut: Future<Output = Result<S, E>>,
         S: futures_core::Stream<Item = Result<T, E>>,
     {
-        RunStream::new(self.plans.call(), open)
+        RunStream::new(self.plans.call_of_body(), open)
     }
 }
 

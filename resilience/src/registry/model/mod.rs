@@ -9,6 +9,7 @@ mod layers;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::agreement::Agreement;
 use super::layer::{Layer, StateId, fold, key_path, section};
 use super::problem::{Defect, Problem, ProblemKind, Subject};
 use super::resolved_policy::{ResolvedPolicy, Sources};
@@ -69,9 +70,7 @@ impl Written {
     /// `None` if nothing defines the policy.
     fn sources<'a>(&'a self, name: &'a Name) -> Option<Sources<'a>> {
         let functions = self.functions(name);
-        let code = functions.iter().filter_map(|function| function.options.as_ref());
-        let built = self.built.get(name).map(Arc::as_ref);
-        let mut sets: Vec<&Options> = code.chain(built).chain(self.file.policies.get(name)).collect();
+        let mut sets: Vec<&Options> = self.code(name).chain(self.file.policies.get(name)).collect();
         // A variable or an override changes a policy, but does not keep one alive.
         (!sets.is_empty()).then(|| {
             let variables = Some(&self.environment.policies).filter(|policies| !policies.is_empty());
@@ -81,17 +80,22 @@ impl Written {
         })
     }
 
-    /// Who says `idempotent = false`, going by the code alone.
-    fn not_idempotent_in_code(&self, name: &Name) -> Option<String> {
-        let mut name = name.clone();
-        for _ in 0..=MAX_ANCESTORS {
-            let sources = self.sources(&name)?;
-            if sources.in_code(Key::IDEMPOTENT).next().is_some() {
-                return sources.not_idempotent();
-            }
-            name = sources.parent_in_code()?;
-        }
-        None
+    /// The policy, and the ancestors that the code gives it.
+    fn line_in_code(&self, name: &Name) -> Vec<Name> {
+        let parent = |name: &Name| self.sources(name)?.parent_in_code();
+        std::iter::successors(Some(name.clone()), parent).take(MAX_ANCESTORS + 1).collect()
+    }
+
+    /// Who in that line says `idempotent = false`, going by the code alone.
+    fn not_idempotent_in_code(&self, line: &[Name]) -> Option<String> {
+        let mut line = line.iter().filter_map(|name| self.sources(name));
+        line.find(|sources| sources.idempotent_in_code().next().is_some())?.not_idempotent()
+    }
+
+    /// The sets of the attributes and of the builder.
+    fn code(&self, name: &str) -> impl Iterator<Item = &Options> {
+        let functions = self.functions(name).iter().filter_map(|function| function.options.as_ref());
+        functions.chain(self.built.get(name).map(Arc::as_ref))
     }
 
     /// Why following `extends` from this policy does not end, if it does not.
@@ -202,7 +206,10 @@ impl Model {
         let Some(sources) = self.written.sources(name) else { return };
         let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.policies.get(parent));
         let mut resolved = ResolvedPolicy::new(&sources, base);
-        resolved.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(name));
+        let line = self.written.line_in_code(name);
+        resolved.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(&line));
+        let code: Vec<&Options> = line.iter().flat_map(|name| self.written.code(name)).collect();
+        resolved.agreement = Agreement::new(&code, self.written.built.get(name).map(Arc::as_ref));
         if let (Some((parent, origin)), None) = (parent, base) {
             let blocks = endless.is_some() || !origin.is_code();
             let defect = endless.unwrap_or_else(|| Defect {

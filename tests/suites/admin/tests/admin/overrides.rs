@@ -201,6 +201,16 @@ async fn an_override_gives_a_function_no_more_than_its_code_allows() {
     assert_eq!((kind(charge().await), refund().await), (RejectionKind::CircuitOpen, Ok(())));
 }
 
+#[tokio::test(start_paused = true)]
+async fn an_override_does_not_have_a_builder_s_body_run_twice() {
+    let registry = resilience::Registry::new();
+    let policy = resilience::Policy::builder("transfer").build_in(&registry).unwrap();
+    let service = Service::of(registry);
+    service.post("/overrides", json!({ "policy": "transfer", "option": "retry.max", "value": 3 })).await.ok();
+    let fails_once = || std::future::ready(if tests::attempt() == 1 { Err(TRANSIENT) } else { Ok(()) });
+    assert_eq!(policy.run(fails_once).await, Err(TRANSIENT));
+}
+
 #[tokio::test]
 async fn at_most_a_hundred_overrides_are_in_force() {
     let service = Service::of(Registry::new());

@@ -167,3 +167,14 @@ async fn a_post_is_never_hedged() {
     }
     assert_eq!((setup.counts().attempts, setup.counts().hedges), (2, 0));
 }
+
+#[tokio::test]
+async fn a_file_has_a_builder_s_safe_requests_retried_and_cannot_add_to_them() {
+    let setup = Setup::new(&[RETRY, "http = { retry_methods = ['GET', 'POST'], idempotency_header = 'Accept' }"]);
+    resilience::Policy::builder("p").build_in(&setup.registry).unwrap();
+    let server = Server::always(503).await;
+    setup.client().get(&server.url).send().await.unwrap();
+    assert_eq!(server.hits(), 3);
+    setup.client().post(&server.url).header("Accept", "*/*").send().await.unwrap();
+    assert_eq!(server.hits(), 1);
+}
