@@ -47,7 +47,7 @@ pub use nested::stop_retries;
 #[cfg(feature = "sqlx")]
 pub(crate) use nested::{count_step, count_stop};
 pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
-pub(crate) use plan::{Binding, Bindings, Plan, PolicyState};
+pub(crate) use plan::{Binding, Bindings, Consent, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;

@@ -8,6 +8,7 @@ use std::error::Error;
 use std::io;
 use std::sync::Arc;
 
+use super::mark::mark_on;
 use super::{Classify, Verdict};
 use crate::base::rejection::{Details, Rejection, RejectionKind, sources};
 
@@ -25,12 +26,40 @@ impl Known {
     }
 }
 
+/// Lets error types with a hand-written [`Classify`] keep their verdicts inside `anyhow::Error`, `Box<dyn Error>` and
+/// `io::Error`, as derived ones do. A generic type is named with its arguments.
+///
+/// ```
+/// use resilience::{Classify, Verdict};
+///
+/// #[derive(Debug, thiserror::Error)]
+/// #[error("status {0}")]
+/// struct ApiError(u16);
+///
+/// impl Classify for ApiError {
+///     fn classify(&self) -> Verdict {
+///         if self.0 < 500 { Verdict::permanent() } else { Verdict::transient() }
+///     }
+/// }
+/// resilience::register_classify!(ApiError);
+///
+/// let boxed: Box<dyn std::error::Error> = ApiError(404).into();
+/// assert_eq!(boxed.classify(), Verdict::permanent());
+/// ```
+#[macro_export]
+macro_rules! register_classify {
+    ($($error:ty),+ $(,)?) => {$(
+        $crate::__private::submit!($crate::__private::Known($crate::__private::Known::judge::<$error>));
+    )+};
+}
+
 /// The verdict of the outermost known error in the chain.
 pub(super) fn in_chain(error: &(dyn Error + 'static)) -> Option<Verdict> {
     sources(error).find_map(|link| {
         let ours = link.downcast_ref::<Details>().map(Details::verdict);
         let io = || Known::judge::<io::Error>(link);
-        ours.or_else(io).or_else(|| inventory::iter::<Known>().find_map(|known| known.0(link)))
+        let registered = || inventory::iter::<Known>().find_map(|known| known.0(link));
+        ours.or_else(io).or_else(registered).or_else(|| mark_on(link))
     })
 }
 

@@ -104,6 +104,15 @@ async fn without_a_circuit_per_origin_a_client_shares_the_policys() {
 }
 
 #[tokio::test]
+async fn a_test_s_trip_reaches_an_origin_that_has_not_been_called() {
+    let (server, guard) = (Server::always(200).await, resilience::testing::isolate());
+    let policy = resilience::Policy::builder("api").circuit("api").build().unwrap();
+    guard.trip("api");
+    let response = client(PolicyMiddleware::new(policy)).get(&server.url).send().await;
+    assert_eq!((rejected(response), server.hits()), (RejectionKind::CircuitOpen, 0));
+}
+
+#[tokio::test]
 async fn a_request_may_name_its_key_and_its_cost() {
     let (server, setup) = (Server::always(200).await, Setup::new(&["rate_limit = { rate = 10, per = '1h' }"]));
     let client = client(PolicyMiddleware::new(setup.policy.clone()));
@@ -112,6 +121,17 @@ async fn a_request_may_name_its_key_and_its_cost() {
     assert_eq!(rejected(send("a", 3).await), RejectionKind::RateLimited);
     send("a", 2).await.unwrap();
     send("b", 10).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_integer_key_is_its_decimal_text_and_allocates_nothing() {
+    let (server, setup) = (Server::always(500).await, Setup::new(&[TOUCHY]));
+    let long = "é".repeat(21);
+    for key in [Key::new(i128::MIN), Key::new(7), Key::new(&long)] {
+        setup.client().get(&server.url).with_extension(key).send().await.unwrap();
+    }
+    assert_eq!(setup.registry.circuit("p").unwrap().open_keys(), [i128::MIN.to_string(), "7".into(), long]);
+    assert_eq!(allocation_counter::measure(|| assert_eq!(Key::new(7), Key::new("7"))).count_total, 0);
 }
 
 #[tokio::test]
