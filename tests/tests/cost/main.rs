@@ -4,4 +4,5 @@ mod allocation;
 mod files;
 mod keys;
 mod size;
+mod stalls;
 mod timer;

@@ -152,6 +152,9 @@ impl Alarms {
         _removed = others.remove(key as usize);
         if others.is_empty() && others.capacity() > RESERVE {
             *others = Slab::with_capacity(RESERVE);
+        } else if key as usize > RESERVE.max(16 * others.len()) {
+            // It has outlived a burst. Set again in the same place, it would keep all the room below.
+            others.shrink_to_fit();
         }
     }
 }
