@@ -111,8 +111,8 @@ impl Call {
     #[inline(never)]
     fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
-        let acquired = bulkhead.acquire(context::lender(StateId::of(bulkhead)), waker);
-        if !matches!(acquired, Acquired::Slot(_)) && self.params.circuit().is_some() {
+        let acquired = bulkhead.acquire(context::lender(StateId::of(bulkhead)), self.caller(), waker);
+        if !matches!(acquired, Acquired::Slot(_)) {
             // The attempts that hold the slots may have stalled.
             self.lazy_alarms().ring_due(clock::soon());
         }
@@ -207,10 +207,13 @@ impl Call {
         }
         if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff, .. })) && self.plan().retry.is_some()
         {
+            self.clear_rerun(now)?;
             self.clear_retry(now)?;
         }
         self.take_permits(Some(waker))?;
-        self.start(Some(now))
+        self.start(Some(now))?;
+        self.list_rerun(waker);
+        Ok(())
     }
 
     /// `Ok` once the attempt has what it waited for.

@@ -59,6 +59,8 @@ pub(super) struct History {
     pub can_hold_back: bool,
     /// Its attempts that were cut short as stalled.
     pub cuts: u8,
+    /// How often the retry of such an attempt has been put off.
+    pub rerun_waits: u8,
     /// A verdict has had a *hint*: a wait that the server asked for.
     pub hinted: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.

@@ -90,6 +90,8 @@ impl Call {
         match self.end_attempt(latest.1, others_running) {
             Next::Finish(_) => return Some(latest),
             Next::HoldBack(_) => keeper.keep(latest),
+            // The call that got its slot is often a probe, beside which the retry is refused.
+            Next::StartAfter(_) if self.history.cuts > 0 && self.history.can_hold_back => keeper.keep(latest),
             Next::StartAfter(_) | Next::AwaitOthers => {}
         }
         None

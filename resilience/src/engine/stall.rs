@@ -5,13 +5,17 @@
 //! tells its bulkhead too, which may cut it short. An attempt that nobody polls says nothing, and so is held against
 //! nobody.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::task::Waker;
 use std::time::Duration;
 
+use super::admit::Blocked;
 use super::call::Call;
 use super::decide::Repeat;
-use crate::mechanism::bulkhead::{OLD_AFTER, StallId};
+use crate::base::classify::Health;
+use crate::base::event::CircuitState;
+use crate::base::rejection::RejectionKind;
+use crate::mechanism::bulkhead::{Caller, OLD_AFTER, StallId};
 use crate::mechanism::circuit::{CircuitBreaker, Ticket, Unanswered};
 use crate::options::StallAfter;
 use crate::runtime::clock::{self, Time};
@@ -21,6 +25,9 @@ const FIRST_LOOK: Duration = Duration::from_millis(250);
 const LEAST_LEARNED_STALL: Duration = Duration::from_secs(5);
 /// The coarse clock cannot tell much less.
 const LEAST_OVERDUE: Duration = Duration::from_millis(25);
+/// The retry of a cut attempt asks for room this often, and for as long as it would be let run.
+const RERUN_WAIT: Duration = Duration::from_secs(2);
+const MOST_RERUN_WAITS: u8 = (10 * OLD_AFTER.as_secs() / RERUN_WAIT.as_secs()) as u8;
 
 /// Its times are those of [`clock::soon`].
 #[derive(Clone, Copy)]
@@ -30,6 +37,7 @@ pub(super) struct Watch {
     /// The rest of its [`StallId`], once its bulkhead has listed it.
     listed: Option<NonZeroU32>,
     has_reported: bool,
+    is_cut: bool,
 }
 
 struct Limits {
@@ -55,7 +63,7 @@ impl Call {
             let (alarms, now) = (self.lazy_alarms(), clock::soon());
             alarms.ring_due(now);
             let alarm = alarms.set(now + FIRST_LOOK, waker);
-            self.attempt.watch = Some(Watch { since: now, alarm, listed: None, has_reported: false });
+            self.attempt.watch = Some(Watch { since: now, alarm, listed: None, has_reported: false, is_cut: false });
         }
         false
     }
@@ -70,26 +78,62 @@ impl Call {
         let (waited, limits) = (now.since(watch.since), self.limits());
         if has_rung {
             if !self.history.caller_is_slow {
-                self.report(&mut watch, waited, &limits);
+                self.report(&mut watch, waited, &limits, false);
             }
             self.lazy_alarms().cancel(watch.alarm);
             watch.alarm = self.lazy_alarms().set(watch.since + limits.next_look(waited), waker);
         }
-        let mut is_cut = false;
         if let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_some()) {
             let is_stalled = waited >= limits.stall_after.unwrap_or(limits.old_after);
             if is_stalled && watch.listed.is_none() {
-                let name = self.plan().states.bulkhead.as_ref().map(|binding| &binding.name);
-                watch.listed = name.map(|name| bulkhead.list_stalled(watch.since, name).1);
+                watch.listed = self.list(watch.since);
             }
             let is_expendable = waited >= limits.old_after || self.attempt.permits.ticket.is_some_and(Ticket::is_probe);
             let may_cut = is_stalled && limits.stall_after.is_some() && is_expendable && self.may_retry();
-            is_cut = watch.listed.is_some_and(|id| bulkhead.offer(StallId(watch.since, id), may_cut.then_some(waker)));
+            let offer = |id| bulkhead.offer(StallId(watch.since, id), self.caller(), may_cut.then_some(waker));
+            watch.is_cut = watch.listed.is_some_and(offer);
         }
         self.attempt.watch = Some(watch);
-        self.history.cuts = self.history.cuts.saturating_add(is_cut.into());
-        self.history.has_probed |= is_cut;
-        is_cut
+        if watch.is_cut {
+            (self.history.cuts, self.history.has_probed) = (self.history.cuts.saturating_add(1), true);
+            // The circuit knows of the wait. A failure would start a break, and turn away the probe that needs the slot.
+            self.attempt.hand_in_ticket(&self.params, Health::Unknown);
+        }
+        watch.is_cut
+    }
+
+    pub(super) fn caller(&self) -> Caller {
+        let Some(circuit) = self.params.circuit() else { return Caller::default() };
+        let is_down = !circuit.refuses_nothing() && circuit.state() != CircuitState::Closed;
+        Caller { circuit: NonZeroUsize::new(std::ptr::from_ref(circuit).addr()), is_down }
+    }
+
+    fn list(&self, started: Time) -> Option<NonZeroU32> {
+        let name = &self.plan().states.bulkhead.as_ref()?.name;
+        Some(self.params.bulkhead()?.list_stalled(started, self.history.cuts > 0, name).1)
+    }
+
+    /// A retry's backoff is over. `Ok` unless it is a *rerun*, the retry of a cut attempt, and has to wait for room.
+    pub(super) fn clear_rerun(&mut self, now: Time) -> Result<(), Blocked> {
+        if self.history.cuts == 0 || self.params.bulkhead().is_none_or(|bulkhead| bulkhead.has_room_for_rerun()) {
+            return Ok(());
+        }
+        // It is no longer about to go, so it must not keep other retries from the budget.
+        self.end_grant();
+        let until = now + RERUN_WAIT;
+        if self.history.rerun_waits == MOST_RERUN_WAITS || self.params.last_moment().is_some_and(|last| until >= last) {
+            return Err(self.refuse(RejectionKind::BulkheadFull, None));
+        }
+        self.history.rerun_waits += 1;
+        Err(self.back_off(until, now))
+    }
+
+    /// The attempt has started after a wait.
+    pub(super) fn list_rerun(&mut self, waker: &Waker) {
+        if self.history.cuts > 0 && self.attempt.watch.is_none() {
+            self.watch_for_stall(waker);
+            self.attempt.watch = self.attempt.watch.map(|watch| Watch { listed: self.list(watch.since), ..watch });
+        }
     }
 
     fn may_retry(&self) -> bool {
@@ -116,11 +160,11 @@ impl Call {
         }
     }
 
-    fn report(&self, watch: &mut Watch, waited: Duration, limits: &Limits) {
+    fn report(&self, watch: &mut Watch, waited: Duration, limits: &Limits, is_last_report: bool) {
         let Limits { overdue_after, stall_after: Some(stall_after), .. } = *limits else { return };
         if let Some(circuit) = self.params.circuit().filter(|_| waited >= overdue_after) {
             let is_first_report = !std::mem::replace(&mut watch.has_reported, true);
-            circuit.note_unanswered(Unanswered { waited, overdue_after, stall_after, is_first_report });
+            circuit.note_unanswered(Unanswered { waited, overdue_after, stall_after, is_first_report, is_last_report });
         }
     }
 
@@ -134,9 +178,9 @@ impl Call {
     /// The attempt has run out of time or been dropped, and the dependency is what it was waiting for.
     pub(super) fn end_watch_unanswered(&self, mut watch: Watch) {
         // An alarm that has rung in vain shows that nobody was polling it.
-        if !self.lazy_alarms().has_rung(watch.alarm, None) {
+        if !watch.is_cut && !self.lazy_alarms().has_rung(watch.alarm, None) {
             let waited = clock::soon().since(watch.since);
-            self.report(&mut watch, waited, &self.limits());
+            self.report(&mut watch, waited, &self.limits(), true);
         }
         self.end_watch(watch);
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 pub(crate) use adaptive::Measurement;
 use slot_table::SlotTable;
-pub(crate) use slot_table::{LenderId, Slot};
+pub(crate) use slot_table::{Caller, LenderId, Slot};
 use stalled::Stalled;
 pub(crate) use stalled::{OLD_AFTER, StallId};
 
@@ -79,7 +79,7 @@ impl ConcurrencyLimiter {
     }
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
-    pub fn acquire(&self, lender: Option<LenderId>, waker: Option<&Waker>) -> Acquired {
+    pub fn acquire(&self, lender: Option<LenderId>, caller: Caller, waker: Option<&Waker>) -> Acquired {
         let mut later = Deferred::default();
         self.update(&mut Wakers::default(), |locked, wakers| {
             if !locked.table.has_spare_slot() {
@@ -89,7 +89,7 @@ impl ConcurrencyLimiter {
             if let Some(slot) = locked.table.take(lender) {
                 return Acquired::Slot(slot);
             }
-            let place = waker.and_then(|waker| locked.table.enqueue(lender, waker, wakers));
+            let place = waker.and_then(|waker| locked.table.enqueue(lender, caller, waker, wakers));
             if let Some(stalled) = &mut locked.table.stalled
                 && stalled.note_blocked(locked.table.taken, clock::soon())
             {
@@ -113,16 +113,27 @@ impl ConcurrencyLimiter {
         self.update(&mut Wakers::default(), |locked, wakers| locked.table.leave(id, wakers));
     }
 
-    /// Lists an attempt that holds a slot and has stalled, until it is [unlisted](Self::unlist).
-    pub fn list_stalled(&self, started: Time, name: &Arc<str>) -> StallId {
-        self.locked.lock().table.stalled.get_or_insert_with(|| Box::new(Stalled::new(name.clone()))).add(started)
+    /// Lists an attempt that holds a slot and has stalled or `is_rerun`, until it is [unlisted](Self::unlist).
+    pub fn list_stalled(&self, started: Time, is_rerun: bool, name: &Arc<str>) -> StallId {
+        self.locked
+            .lock()
+            .table
+            .stalled
+            .get_or_insert_with(|| Box::new(Stalled::new(name.clone())))
+            .add(started, is_rerun)
+    }
+
+    /// Whether the retry of an attempt that was cut may ask for a slot.
+    pub fn has_room_for_rerun(&self) -> bool {
+        let table = &self.locked.lock().table;
+        table.stalled.as_ref().is_none_or(|stalled| stalled.has_room_for_rerun(table.limit()))
     }
 
     /// With a waker, the stalled attempt may be cut short, and this says whether it has been.
-    pub fn offer(&self, id: StallId, waker: Option<&Waker>) -> bool {
+    pub fn offer(&self, id: StallId, caller: Caller, waker: Option<&Waker>) -> bool {
         self.update(&mut Wakers::default(), |Locked { table, .. }, wakers| {
             let is_cut = table.stalled.as_mut().is_some_and(|stalled| stalled.offer(id, waker, wakers));
-            table.cut_stalled(0, wakers);
+            table.cut_stalled(table.wanted_from(caller), wakers);
             is_cut
         })
     }

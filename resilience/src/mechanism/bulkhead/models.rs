@@ -28,9 +28,9 @@ fn warm(concurrency: u32) -> Arc<ConcurrencyLimiter> {
 }
 
 fn take(slots: &ConcurrencyLimiter, stripe: Stripe) -> Option<Slot> {
-    slots
-        .take_parked(stripe)
-        .or_else(|| if let Acquired::Slot(slot) = slots.acquire(None, None) { Some(slot) } else { None })
+    slots.take_parked(stripe).or_else(|| {
+        if let Acquired::Slot(slot) = slots.acquire(None, Caller::default(), None) { Some(slot) } else { None }
+    })
 }
 
 #[derive(Default)]
@@ -44,7 +44,9 @@ impl Wake for Woken {
 
 fn queue(slots: &ConcurrencyLimiter, lender: Option<LenderId>) -> (WaiterId, Arc<Woken>) {
     let woken = Arc::<Woken>::default();
-    let Acquired::Queued(id, _) = slots.acquire(lender, Some(&woken.clone().into())) else { panic!("not queued") };
+    let Acquired::Queued(id, _) = slots.acquire(lender, Caller::default(), Some(&woken.clone().into())) else {
+        panic!("not queued")
+    };
     (id, woken)
 }
 
@@ -103,7 +105,7 @@ fn a_slot_that_is_parked_while_a_call_queues_reaches_that_call() {
         let held = take(&slots, HERE).unwrap();
         let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         let woken = Arc::<Woken>::default();
-        let acquired = slots.acquire(None, Some(&woken.clone().into()));
+        let acquired = slots.acquire(None, Caller::default(), Some(&woken.clone().into()));
         holder.join().unwrap();
         match acquired {
             Acquired::Queued(id, _) => assert!(was_served(&slots, &(id, woken))),
@@ -143,7 +145,7 @@ fn a_lent_slot_is_freed_once_by_whichever_of_lender_and_borrower_ends_last() {
     loom::model(|| {
         let (slots, lender) = (warm(2), Some(LenderId::new()));
         let (held, _other) = (take(&slots, HERE).unwrap(), take(&slots, HERE).unwrap());
-        let Acquired::Slot(borrowed) = slots.acquire(lender, None) else { panic!("not lent") };
+        let Acquired::Slot(borrowed) = slots.acquire(lender, Caller::default(), None) else { panic!("not lent") };
         let outer = spawn(&slots, move |slots| slots.release(held, lender, HERE, true, None));
         assert_eq!(take(&slots, HERE), None);
         slots.release(borrowed, None, THERE, true, None);

@@ -1,7 +1,7 @@
 //! Who holds a bulkhead's slots, who has lent one to a nested call, and who waits.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
@@ -11,7 +11,7 @@ use super::adaptive::{Adaptive, Measurement};
 use super::stalled::Stalled;
 use crate::options::BulkheadSettings;
 use crate::runtime::clock;
-use crate::runtime::sync::{Queue, WaiterId, Wakers};
+use crate::runtime::sync::{Queue, Rank, WaiterId, Wakers};
 
 /// Names an attempt that lends its slot to the calls nested in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +38,15 @@ impl Slot {
     fn borrowed_from(self) -> Option<LenderId> {
         (self.0 > Self::MEASURED.0).then_some(LenderId(self.0))
     }
+}
+
+/// What a bulkhead knows of an attempt's circuit.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Caller {
+    /// Tells one circuit from another.
+    pub circuit: Option<NonZeroUsize>,
+    /// It admits only probes. So it would refuse those who queued earlier, if their turn came now.
+    pub is_down: bool,
 }
 
 /// What only nested calls need.
@@ -91,6 +100,8 @@ pub(super) struct SlotTable {
     pub taken: u64,
     /// Has sleepers only while no slot is spare.
     pub queue: Queue,
+    /// The circuit of all who have joined the queue since it was empty, if they have the same.
+    queued_circuit: Option<NonZeroUsize>,
     /// Made when needed, since each key has a table.
     nested: Option<Box<Nested>>,
     adaptive: Option<Box<Adaptive>>,
@@ -101,7 +112,15 @@ pub(super) struct SlotTable {
 impl SlotTable {
     pub fn new(settings: Arc<BulkheadSettings>) -> Self {
         let adaptive = settings.adaptive.then(|| Box::new(Adaptive::new(settings.concurrency)));
-        Self { settings, taken: 0, queue: Queue::default(), nested: None, adaptive, stalled: None }
+        Self {
+            settings,
+            taken: 0,
+            queue: Queue::default(),
+            queued_circuit: None,
+            nested: None,
+            adaptive,
+            stalled: None,
+        }
     }
 
     pub fn limit(&self) -> u32 {
@@ -127,9 +146,10 @@ impl SlotTable {
         if self.adaptive.is_some() { Slot::MEASURED } else { Slot::PLAIN }
     }
 
-    /// An adaptive limit needs to see every attempt, so its slots are never parked.
+    /// An adaptive limit needs to see every attempt, so its slots are never parked. Nor are they while answers count.
     pub fn take_to_park(&mut self) -> bool {
-        self.adaptive.is_none() && self.take(None).is_some()
+        let counts_answers = self.stalled.as_ref().is_some_and(|stalled| stalled.wants_answers());
+        self.adaptive.is_none() && !counts_answers && self.take(None).is_some()
     }
 
     pub fn unpark(&mut self, slots: u64) {
@@ -146,28 +166,51 @@ impl SlotTable {
     pub fn enqueue(
         &mut self,
         lender: Option<LenderId>,
+        caller: Caller,
         waker: &Waker,
         wakers: &mut Wakers,
     ) -> Option<(WaiterId, Duration)> {
         /// An attempt that is cut takes a moment to free its slot.
         const HANDOVER: Duration = Duration::from_millis(100);
         let BulkheadSettings { queue, max_wait, .. } = *self.settings;
-        let has_cut = self.cut_stalled(1, wakers);
+        let has_cut = self.cut_stalled(self.queue.asleep() + 1, wakers);
         let max_wait = if has_cut { max_wait.max(HANDOVER) } else { max_wait };
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
         if !has_cut && (self.queue.asleep() >= room as usize || max_wait.is_zero()) {
             return None;
         }
-        let id = self.queue.join(1, waker);
+        self.queued_circuit = caller.circuit.filter(|_| self.queue.is_empty() || self.queued_circuit == caller.circuit);
+        let rank = self.rank(caller);
+        let id = self.queue.join_as(rank, 1, waker);
         if let Some(lender) = lender {
             self.nested.get_or_insert_default().insert(id, lender);
         }
         Some((id, max_wait))
     }
 
-    /// Cuts a stalled attempt short, if one may be and the sleepers and `newcomers` need its slot.
-    pub fn cut_stalled(&mut self, newcomers: usize, wakers: &mut Wakers) -> bool {
-        let wanted = self.queue.asleep() + newcomers;
+    /// Whether none of the queue can run before one of the caller's probes has passed. Those then go ahead.
+    fn waits_for_probe(&self, caller: Caller) -> bool {
+        caller.is_down && self.queued_circuit == caller.circuit
+    }
+
+    /// Among other circuits' calls, a probe must not be the one to get the only slot that a cut frees, and hang in it.
+    fn rank(&self, caller: Caller) -> Rank {
+        if self.waits_for_probe(caller) {
+            Rank::Ahead
+        } else if caller.is_down && self.stalled.as_ref().is_some_and(|stalled| !stalled.has_answers()) {
+            Rank::Behind
+        } else {
+            Rank::Ordinary
+        }
+    }
+
+    /// The sleepers that could use a slot, for all that the caller knows.
+    pub fn wanted_from(&self, caller: Caller) -> usize {
+        if self.waits_for_probe(caller) { self.queue.asleep_ahead() } else { self.queue.asleep() }
+    }
+
+    /// Cuts a stalled attempt short, if one may be and it takes that to free the `wanted` slots.
+    pub fn cut_stalled(&mut self, wanted: usize, wakers: &mut Wakers) -> bool {
         self.stalled.as_mut().is_some_and(|stalled| stalled.make_room(wanted, clock::soon(), wakers))
     }
 

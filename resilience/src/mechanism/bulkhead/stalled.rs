@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::runtime::clock::Time;
 use crate::runtime::sync::Wakers;
 
-/// No attempt is cut before it has run this long, but for a probe that got its slot from a cut.
+/// No attempt is cut before it has run this long, but for a probe.
 pub(crate) const OLD_AFTER: Duration = Duration::from_secs(30);
 /// Fewer are more likely to be long jobs than a hang.
 const LEAST_STALLED: u32 = 10;
@@ -25,8 +25,12 @@ pub(super) struct Stalled {
     cuttable: BTreeMap<StallId, Waker>,
     /// Those that have been told to stop, and still hold their slots.
     cut: BTreeSet<StallId>,
+    /// The retries of attempts that were cut. They are listed from their start.
+    reruns: BTreeSet<StallId>,
     /// All that have been listed since the list was last empty.
     listed: u32,
+    /// Each answer pays for one cut.
+    answers: usize,
     /// `None` once an answer has come since.
     last_cut: Option<Time>,
     /// Calls are kept out by old attempts, and none may be cut.
@@ -35,18 +39,19 @@ pub(super) struct Stalled {
 
 impl Stalled {
     pub fn new(name: Arc<str>) -> Self {
-        let (attempts, cuttable, cut) = Default::default();
-        Self { name, attempts, cuttable, cut, listed: 0, last_cut: None, is_stuck: false }
+        let (attempts, cuttable, cut, reruns) = Default::default();
+        Self { name, attempts, cuttable, cut, reruns, listed: 0, answers: 0, last_cut: None, is_stuck: false }
     }
 
     pub fn is_empty(&self) -> bool {
         self.attempts.is_empty()
     }
 
-    pub fn add(&mut self, started: Time) -> StallId {
+    pub fn add(&mut self, started: Time, is_rerun: bool) -> StallId {
         let id = StallId(started, NonZeroU32::MIN.saturating_add(self.listed));
         self.listed = self.listed.wrapping_add(1);
         self.attempts.insert(id);
+        self.reruns.extend(is_rerun.then_some(id));
         id
     }
 
@@ -64,10 +69,27 @@ impl Stalled {
     pub fn remove(&mut self, id: StallId, wakers: &mut Wakers) {
         self.offer(id, None, wakers);
         self.attempts.remove(&id);
+        self.reruns.remove(&id);
         self.is_stuck = false;
     }
 
+    /// Reruns are slow to be cut again, so while others stall they get a tenth of the slots. With more, what was cut to
+    /// make room would take the room back.
+    pub fn has_room_for_rerun(&self, limit: u32) -> bool {
+        self.reruns.len() < limit.div_ceil(10) as usize || self.reruns.len() == self.attempts.len()
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.answers > 0
+    }
+
+    /// Whether another answer would allow another cut.
+    pub fn wants_answers(&self) -> bool {
+        self.answers < self.attempts.len()
+    }
+
     pub fn note_answer(&mut self) {
+        self.answers += usize::from(self.wants_answers());
         (self.last_cut, self.is_stuck) = (None, false);
     }
 
@@ -77,14 +99,16 @@ impl Stalled {
         if wanted <= self.cut.len() || self.listed < LEAST_STALLED {
             return false;
         }
-        // Until an answer comes, only the attempt that got the last one's slot is cut, unless that never offers itself.
+        // With no answer to pay, only the attempt that got the last one's slot is cut, unless that never offers itself.
         let successor = self.cuttable.keys().next_back().filter(|id| self.last_cut.is_some_and(|last| id.0 >= last));
-        let may_cut_another = self.last_cut.is_none_or(|last| now.since(last) >= 2 * OLD_AFTER);
+        let may_cut_another = self.has_answers() || self.last_cut.is_none_or(|last| now.since(last) >= 2 * OLD_AFTER);
         let youngest_old = || self.cuttable.keys().rfind(|id| now.since(id.0) >= OLD_AFTER);
-        let victim = successor.or_else(|| may_cut_another.then(youngest_old)?).copied();
+        // The probes of a dead circuit would fill a shared bulkhead again faster than they grow old.
+        let probe = || self.cuttable.keys().next().filter(|_| self.has_answers());
+        let victim = successor.or_else(|| may_cut_another.then(youngest_old)?).or_else(probe).copied();
         let Some((id, waker)) = victim.and_then(|id| self.cuttable.remove_entry(&id)) else { return false };
         self.cut.insert(id);
-        self.last_cut = Some(now);
+        (self.last_cut, self.answers) = (Some(now), self.answers.saturating_sub(1));
         wakers.push(waker);
         true
     }

@@ -12,6 +12,8 @@ pub(crate) struct Unanswered {
     pub overdue_after: Duration,
     pub stall_after: Duration,
     pub is_first_report: bool,
+    /// It has been dropped, so no answer can come now.
+    pub is_last_report: bool,
 }
 
 #[derive(Clone)]
@@ -27,6 +29,8 @@ struct Reports {
     waited: Duration,
     counted_to: Time,
     attempts: u64,
+    /// Set if the wait was found only afterwards. Perhaps nobody was polling or calling, and an answer is on its way.
+    grace_ends: Option<Time>,
 }
 
 impl Silence {
@@ -40,11 +44,16 @@ impl Silence {
         if report.waited > now.since(self.last_answer).saturating_add(report.overdue_after) {
             return false;
         }
-        let first = || Box::new(Reports { waited: Duration::ZERO, counted_to: self.last_answer, attempts: 0 });
-        let reports = self.reports.get_or_insert_with(first);
-        reports.waited += report.waited.min(now.since(reports.counted_to));
+        let first = Reports { waited: Duration::ZERO, counted_to: self.last_answer, attempts: 0, grace_ends: None };
+        let reports = self.reports.get_or_insert_with(|| Box::new(first));
+        let unwatched = report.waited.min(now.since(reports.counted_to));
+        if unwatched.saturating_sub(report.overdue_after) > report.stall_after / 2 {
+            reports.grace_ends.get_or_insert(now + report.overdue_after);
+        }
+        reports.waited += unwatched;
         reports.counted_to = now;
         reports.attempts += u64::from(report.is_first_report);
-        reports.waited >= report.stall_after && reports.attempts >= min_calls
+        let is_sure = report.is_last_report || reports.grace_ends.is_none_or(|ends| now >= ends);
+        is_sure && reports.waited >= report.stall_after && reports.attempts >= min_calls
     }
 }

@@ -18,7 +18,7 @@ use std::sync as primitives;
 pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
 pub(crate) use published::{Published, publish};
-pub(crate) use queue::{Queue, WaiterId, weight};
+pub(crate) use queue::{Queue, Rank, WaiterId, weight};
 pub(crate) use queue_lock::{HasQueue, QueueLock};
 pub(crate) use read_mostly::ReadMostly;
 pub(crate) use striped::{Stripe, StripeSet, Striped};

@@ -18,6 +18,20 @@ use crate::runtime::timer::GRACE;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WaiterId(NonZeroU64);
 
+/// A waiter counts as older than all those of a later rank.
+#[derive(Clone, Copy)]
+pub(crate) enum Rank {
+    Ahead,
+    Ordinary,
+    Behind,
+}
+
+impl Rank {
+    fn place(self, joined: u64) -> WaiterId {
+        WaiterId(NonZeroU64::MIN.saturating_add((self as u64) << 62 | joined))
+    }
+}
+
 /// It allocates when it is first changed, since each key has one and few are ever used.
 #[derive(Default)]
 pub(crate) struct Queue(Option<Box<Waiters>>);
@@ -91,6 +105,10 @@ impl Waiters {
         self.asleep.len()
     }
 
+    pub fn asleep_ahead(&self) -> usize {
+        self.asleep.range(..Rank::Ordinary.place(0)).count()
+    }
+
     #[inline]
     pub fn held(&self) -> u64 {
         self.held
@@ -111,7 +129,11 @@ impl Waiters {
     }
 
     pub fn join(&mut self, need: u32, waker: &Waker) -> WaiterId {
-        let id = WaiterId(NonZeroU64::MIN.saturating_add(self.joined));
+        self.join_as(Rank::Ordinary, need, waker)
+    }
+
+    pub fn join_as(&mut self, rank: Rank, need: u32, waker: &Waker) -> WaiterId {
+        let id = rank.place(self.joined);
         self.joined += 1;
         self.sleep(id, need, waker);
         id
