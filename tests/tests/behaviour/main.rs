@@ -18,6 +18,7 @@ mod options;
 mod rate_limit;
 mod retry;
 mod runtimes;
+mod stalls;
 mod stream;
 mod thread_exit;
 mod threads;
