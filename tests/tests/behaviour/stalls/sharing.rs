@@ -28,7 +28,7 @@ async fn the_living_are_served(dead: &Subject, living: &Subject, rate: u32) {
 
 fn sharers(slots: u32) -> [Subject; 2] {
     let (registry, bulkhead) = (Registry::seeded(1), Bulkhead::new().name("pool").concurrency(slots));
-    ["dead", "living"].map(|name| Subject::built(guarded(Policy::builder(name), bulkhead.clone()), &registry))
+    ["dead", "living"].map(|name| Subject::built(guarded(Policy::builder(name), bulkhead), &registry))
 }
 
 both! {
