@@ -7,7 +7,9 @@ use crate::options::CircuitSettings;
 use crate::runtime::clock::{Time, nanos};
 
 const SHORTEST_BREAK: Duration = Duration::from_millis(250);
-const LONGEST_FIRST_BREAK: Duration = Duration::from_secs(1);
+/// The first break is at most as long as the failures had lasted, within these bounds. After a sudden burst of them, it is
+/// short enough for their calls to sit it out within the default backoff.
+const FIRST_BREAK: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(1));
 const LONGEST_BREAK: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -16,6 +18,7 @@ pub(super) struct Outage {
     /// Why the circuit first opened.
     pub cause: Cause,
     pub failed_probes: u32,
+    first_break: Duration,
     refused: u64,
     /// The calls that had been refused when the latest break began.
     refused_earlier: u64,
@@ -26,8 +29,17 @@ pub(super) struct Outage {
 }
 
 impl Outage {
-    pub fn new(cause: Cause, now: Time) -> Self {
-        Self { began: now, cause, failed_probes: 0, refused: 0, refused_earlier: 0, age: Duration::ZERO, luck: 0.0 }
+    pub fn new(cause: Cause, failing_for: Duration, now: Time) -> Self {
+        Self {
+            began: now,
+            cause,
+            failed_probes: 0,
+            first_break: failing_for.clamp(FIRST_BREAK.0, FIRST_BREAK.1),
+            refused: 0,
+            refused_earlier: 0,
+            age: Duration::ZERO,
+            luck: 0.0,
+        }
     }
 
     pub fn begin_break(&mut self, luck: f64, now: Time) {
@@ -64,7 +76,7 @@ impl Outage {
         }
         let seconds = (self.age.as_secs_f64() + 1.0) * (3.0 / (self.refused as f64 + 2.0)).sqrt();
         let length = Duration::try_from_secs_f64(seconds).unwrap_or(longest).max(SHORTEST_BREAK).min(longest);
-        if self.age.is_zero() { length.min(LONGEST_FIRST_BREAK) } else { length }
+        if self.age.is_zero() { length.min(self.first_break) } else { length }
     }
 
     pub fn break_length(&self, settings: &CircuitSettings) -> Duration {
