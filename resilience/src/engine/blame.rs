@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::call::{Call, Cutoff};
 use crate::base::rejection::RejectionKind;
+use crate::mechanism::circuit::CircuitBreaker;
 use crate::runtime::clock::{self, Time};
 
 /// A task that is being polled hears of its timeout within this, or a tenth of its time if that is more.
@@ -29,10 +30,14 @@ impl Call {
     fn is_fair_share(&self, share: Duration) -> bool {
         let plan = self.plan();
         let enough = plan.policy_state.slowest_answer.get().saturating_mul(2);
-        match plan.policy.timeout.or(plan.policy.deadline) {
-            Some(due) => share >= due - due / 10 || (share > enough && (share >= due / 2 || !self.history.has_queued)),
-            None => share > enough,
-        }
+        let Some(due) = plan.policy.timeout.or(plan.policy.deadline) else { return share > enough };
+        // Only a circuit that looks for hangs has the answers timed.
+        let circuit = self.params.circuit();
+        let survived_queue = share >= due / 2 && circuit.is_some_and(CircuitBreaker::notices_stalls);
+        share >= due - due / 10
+            || (share > enough && (survived_queue || !self.history.has_queued))
+            // A hang fills the queue, after which no attempt has much time.
+            || circuit.is_some_and(|circuit| circuit.failing_for(clock::now()) >= due)
     }
 }
 

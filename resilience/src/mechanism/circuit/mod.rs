@@ -150,6 +150,13 @@ impl CircuitBreaker {
         Ticket::new(gate).epoch() == ticket.epoch() && gate & BLOCKED == 0
     }
 
+    /// The time since the first failure after the last answer.
+    pub fn failing_for(&self, now: Time) -> Duration {
+        let Locked { machine, enrolled, .. } = &mut *self.locked.lock();
+        machine.add_successes(self.counts.collect(*enrolled));
+        machine.streak.map_or(Duration::ZERO, |streak| now.since(streak.began))
+    }
+
     pub fn is_slow(&self, latency: Duration) -> bool {
         clock::nanos(latency) >= self.slow_after.load(Ordering::Relaxed)
     }
