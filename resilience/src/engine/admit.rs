@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::attempt::{State, Timing, Wait, WaitOn};
 use super::call::Call;
 use super::context::{self, StateId};
+use super::retry::Overtime;
 use crate::base::event::Event;
 use crate::base::rejection::RejectionKind::{
     self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, TimedOut, UnknownPolicy,
@@ -126,14 +127,14 @@ impl Call {
 
     fn set_waiting(&mut self, on: WaitOn, until: Time) -> Blocked {
         self.attempt.state = State::Waiting(Wait { on, until });
-        self.history.has_queued |= !matches!(on, WaitOn::Backoff);
+        self.history.has_queued |= !matches!(on, WaitOn::Backoff(_));
         Blocked::Waiting
     }
 
     /// Even a backoff of zero lets other tasks run.
-    pub(super) fn back_off(&mut self, until: Time, now: Time) -> Blocked {
+    pub(super) fn back_off(&mut self, until: Time, overtime: Option<Overtime>, now: Time) -> Blocked {
         self.attempt.retry_after = OptionalDuration::NONE;
-        let waiting = self.set_waiting(WaitOn::Backoff, until);
+        let waiting = self.set_waiting(WaitOn::Backoff(overtime), until);
         if now < until { waiting } else { Blocked::Yield }
     }
 
@@ -195,7 +196,7 @@ impl Call {
     fn resume(&mut self, waker: &Waker) -> Result<(), Blocked> {
         let now = clock::now();
         match self.attempt.state {
-            State::Planned(until) => return Err(self.back_off(until, now)),
+            State::Planned(until) => return Err(self.back_off(until, None, now)),
             State::Waiting(wait) => self.check_wait(wait, now, waker)?,
             State::Delayed(timing, until) => return self.inject(timing, until, now),
             // Polled after its end. Whatever that is meant to do, it must not run the body again.
@@ -205,7 +206,8 @@ impl Call {
         if self.params.is_past_deadline(now) {
             return Err(self.refuse(DeadlineExceeded, None));
         }
-        if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff, .. })) && self.plan().retry.is_some()
+        if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff(_), .. }))
+            && self.plan().retry.is_some()
         {
             self.clear_retry(now)?;
         }
@@ -232,7 +234,9 @@ impl Call {
                 }
                 (BulkheadFull, wait.on)
             }
-            (WaitOn::Backoff, ..) if now < wait.until && !params.is_past_deadline(now) => return Err(Blocked::Waiting),
+            (WaitOn::Backoff(_), ..) if now < wait.until && !params.is_past_deadline(now) => {
+                return Err(Blocked::Waiting);
+            }
             _ => return Ok(()),
         };
         match params.cutoff(Some(wait.until), kind) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::call::Params;
 use super::context::Notes;
-use super::retry::Grant;
+use super::retry::{Grant, Overtime};
 use super::stall::Watch;
 use crate::base::classify::Health;
 use crate::mechanism::bulkhead::{Measurement, Slot};
@@ -55,7 +55,7 @@ pub(super) struct Wait {
 
 #[derive(Clone, Copy)]
 pub(super) enum WaitOn {
-    Backoff,
+    Backoff(Option<Overtime>),
     /// With the time at which they are due, if it is the next in line.
     Tokens(WaiterId, Option<Time>),
     Slot(WaiterId),
@@ -180,7 +180,7 @@ impl Attempt {
         match wait.on {
             WaitOn::Tokens(id, _) => return params.rate_limit()?.leave(id, params.cost),
             WaitOn::Slot(id) => params.bulkhead()?.leave(id),
-            WaitOn::Backoff => {}
+            WaitOn::Backoff(_) => {}
         }
         None
     }

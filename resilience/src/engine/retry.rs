@@ -4,9 +4,10 @@
 use std::time::Duration;
 
 use super::admit::Blocked;
+use super::attempt::{State, Wait, WaitOn};
 use super::call::Call;
 use super::decide::{Next, Trigger, decide};
-use crate::base::event::Event;
+use crate::base::event::{CircuitState, Event};
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::{Counter, StopReason};
@@ -18,6 +19,14 @@ use crate::runtime::timer::GRACE;
 #[derive(Clone, Copy)]
 pub(super) struct Grant {
     to_answering_key: bool,
+}
+
+/// A call whose backoff is over waits for the outcomes of others, which may yet show that its retry can go.
+#[derive(Clone, Copy)]
+pub(super) struct Overtime {
+    began: Time,
+    /// It is over once this many of the policy's retries are.
+    awaited: u64,
 }
 
 impl Call {
@@ -39,10 +48,10 @@ impl Call {
         self.params.key_tag().is_some_and(|key| self.plan().policy_state.answering_keys.contains(key))
     }
 
-    pub(super) fn ask_budget(&self) -> Permission {
+    pub(super) fn ask_budget(&self, waited: Duration) -> Permission {
         let Some(allowance) = self.plan().allowance else { return Permission::Granted };
         let traffic = self.plan().policy_state.traffic();
-        let permissions = self.budgets(self.key_is_answering()).map(|budget| budget.ask(allowance, traffic));
+        let permissions = self.budgets(self.key_is_answering()).map(|budget| budget.ask(allowance, traffic, waited));
         permissions.max().unwrap_or(Permission::Denied)
     }
 
@@ -56,9 +65,9 @@ impl Call {
     }
 
     /// The retry has an outcome, or never will.
-    pub(super) fn end_grant(&mut self) {
+    pub(super) fn end_grant(&mut self, was_answered: bool) {
         if let Some(grant) = self.attempt.grant.take() {
-            self.budgets(grant.to_answering_key).for_each(Budget::take_back);
+            self.budgets(grant.to_answering_key).for_each(|budget| budget.take_back(was_answered));
         }
     }
 
@@ -70,36 +79,68 @@ impl Call {
     pub(super) fn clear_retry(&mut self, now: Time) -> Result<(), Blocked> {
         let is_held_back = self.attempt.grant.is_none();
         let last_wait = self.history.last_backoff.get().unwrap_or_default();
+        let overtime = match self.attempt.state {
+            State::Waiting(Wait { on: WaitOn::Backoff(overtime), .. }) => overtime,
+            _ => None,
+        };
+        // It has had its turns, so the next probe is for a call that has not.
+        self.history.has_probed |= overtime.is_some();
         if self.take_ticket().is_err() {
-            return Err(self.hold_back(StopReason::CircuitOpen, now));
+            // Once the break is over, a probe is out or about to be.
+            let awaits_probe = self.params.circuit().is_some_and(|circuit| match overtime {
+                None => circuit.break_left(now).is_none(),
+                Some(_) => circuit.state() == CircuitState::HalfOpen,
+            });
+            let overtime = awaits_probe.then(|| overtime.unwrap_or(Overtime { began: now, awaited: 0 }));
+            return Err(self.hold_back(StopReason::CircuitOpen, overtime, now));
         }
         if !is_held_back {
             return Ok(());
         }
         // The circuit allows few probes, and needs them.
         let is_probe = self.attempt.permits.ticket.is_some_and(Ticket::is_probe);
-        match if is_probe { Permission::Granted } else { self.ask_budget() } {
-            Permission::Granted => {
-                self.grant_retry(last_wait);
-                Ok(())
-            }
-            Permission::Undecided if !self.has_retries_left() => {
-                Err(self.back_off(now + (last_wait / 4).max(GRACE), now))
-            }
-            _ => Err(self.hold_back(StopReason::Budget, now)),
+        let permission = if is_probe { Permission::Granted } else { self.ask_budget(last_wait) };
+        if permission < Permission::Granted {
+            let overtime = self.await_retries(overtime, permission, last_wait, now);
+            return Err(self.hold_back(StopReason::Budget, overtime, now));
         }
+        if permission == Permission::Welcome {
+            // The retries that it went without would have helped.
+            self.history.extra_attempts = self.attempt.number - 1;
+        }
+        self.grant_retry(last_wait);
+        Ok(())
     }
 
-    /// Goes on to the next wait of the backoff without an attempt, or gives up.
-    fn hold_back(&mut self, reason: StopReason, now: Time) -> Blocked {
+    /// The overtime goes on until the retries that were out at its start are over, and the trickle's next if that is
+    /// near. Another follows if they were answered.
+    fn await_retries(&self, so_far: Option<Overtime>, said: Permission, near: Duration, now: Time) -> Option<Overtime> {
+        let (grants, until_trickle) = self.plan().policy_state.budget.grants(now);
+        let fresh = Overtime { began: now, awaited: grants.made + u64::from(until_trickle <= near) };
+        let is_pending = |overtime: &Overtime| grants.ended < overtime.awaited;
+        so_far.filter(is_pending).or((so_far.is_none() || said == Permission::Soon).then_some(fresh)).filter(is_pending)
+    }
+
+    /// When a call in overtime asks again, if there is time for that.
+    fn next_look(&self, overtime: Overtime, now: Time) -> Option<Time> {
+        let next = now + (self.history.last_backoff.get()? / 4).max(GRACE);
+        let is_in_time = next.since(overtime.began) <= self.plan().retry.as_ref()?.max_delay;
+        (is_in_time && self.params.last_moment().is_none_or(|last| next < last)).then_some(next)
+    }
+
+    /// Goes on to the next wait of the backoff without an attempt, or into `overtime` after the last, or gives up.
+    fn hold_back(&mut self, reason: StopReason, overtime: Option<Overtime>, now: Time) -> Blocked {
         self.attempt.permits.ticket.take_if(|ticket| !ticket.is_per_call());
         match decide(Trigger::HeldBack(reason), false, || self.facts(None)) {
             Next::StartAfter(wait) | Next::HoldBack(wait) => {
                 self.history.extra_attempts += 1;
                 self.history.last_backoff = OptionalDuration::new(Some(wait));
-                self.back_off(now + wait, now)
+                self.back_off(now + wait, None, now)
             }
             next => {
+                if let Some(look) = overtime.and_then(|overtime| self.next_look(overtime, now)) {
+                    return self.back_off(look, overtime, now);
+                }
                 if let (Next::Finish(Some(reason)), None) = (next, self.attempt.grant) {
                     self.count(Counter::Stopped(reason));
                 }

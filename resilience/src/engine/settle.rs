@@ -197,7 +197,7 @@ impl Call {
             self.heed_hint(verdict);
             self.count(Counter::OtherAnswer);
             self.note_answer();
-            self.end_grant();
+            self.end_grant(true);
             // Other calls must not wait for the end of a probe that flows.
             if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
                 self.attempt.hand_in_ticket(&self.params, Health::Success);
@@ -229,7 +229,7 @@ impl Call {
             self.count(Counter::OtherAnswer);
             self.note_answer();
         }
-        self.end_grant();
+        self.end_grant(verdict.health().is_answer());
         // Under `counts = "calls"` the ticket goes on to the next attempt, and the last hands it in.
         if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.attempt.hand_in_ticket(&self.params, verdict.health());
@@ -283,7 +283,7 @@ impl Call {
                     Some(left) if left.is_some_and(can_sit_out) => Gate::AdmitsLater,
                     Some(_) => Gate::Blocks,
                 };
-                (retry.max, circuit, self.ask_budget() == Permission::Granted, wait)
+                (retry.max, circuit, self.ask_budget(Duration::ZERO) >= Permission::Granted, wait)
             }
             // A half-open circuit refuses calls, so a probe is never hedged.
             (_, Some(hedge)) => {
@@ -315,7 +315,7 @@ impl Call {
 
     /// Ends a call whose retry was held back and never ran, with the outcome that it has kept.
     fn finish_with_earlier(&mut self, classified: Classified) {
-        self.end_grant();
+        self.end_grant(false);
         if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.attempt.hand_in_ticket(&self.params, Health::Unknown);
         }
@@ -374,7 +374,7 @@ impl Call {
             State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
             _ => {
                 self.leave_fast_path();
-                self.end_grant();
+                self.end_grant(false);
                 if let Some(watch) = self.attempt.watch.take() {
                     if self.history.caller_is_slow { self.end_watch(watch) } else { self.end_watch_unanswered(watch) }
                 }

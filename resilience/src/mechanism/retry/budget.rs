@@ -6,23 +6,19 @@
 
 use std::time::Duration;
 
+use super::outlook::Outlook;
 use crate::runtime::clock::Time;
 use crate::runtime::sync::Mutex;
 
 /// One retry, in the units of the balance. Whole units keep five deposits of 0.2 from summing to less than 1.
 const ONE: u64 = 1_000_000_000;
 const LEAST_CAPACITY: u32 = 100;
-/// How much of the balance the retries of several calls at once may use, while they are likely to fail.
-const SHARED_RESERVE: u64 = 10 * ONE;
+/// How many retries of several calls at once may be out or have failed, while they are likely to fail.
+const SHARED_RESERVE: u64 = 10;
 /// Calls are taken to retry side by side for this long after one has been held back.
 const CROWDED_FOR: Duration = Duration::from_secs(10);
 const REFILL_AFTER: Duration = Duration::from_secs(60);
-/// A run of this many answers, or of this many failures, is not luck.
-const RUN: u64 = 8;
-/// The weight that each outcome leaves to those before it, in the recent share of failures.
-const MEMORY: f64 = 15.0 / 16.0;
-/// Above this share, a retry is likely enough to fail that it is paid for before it goes.
-const LIKELY_TO_FAIL: f64 = 0.45;
+const SAVINGS_HALVE_IN: Duration = Duration::from_secs(60);
 /// The time between the retries of the trickle is a quarter of the trouble's age, within these bounds.
 const TRICKLE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(5));
 
@@ -51,9 +47,19 @@ pub(crate) struct Traffic {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Permission {
     Denied,
-    /// Not yet, but another retry is out, and will show whether the trouble is over.
-    Undecided,
+    /// Answers are coming, but as many retries are out as they justify.
+    Soon,
+    /// On the balance, or as the trickle.
     Granted,
+    /// Because answers are coming.
+    Welcome,
+}
+
+/// How many retries have been granted, and how many of those are over.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Grants {
+    pub made: u64,
+    pub ended: u64,
 }
 
 #[derive(Default)]
@@ -63,23 +69,19 @@ pub(crate) struct Budget(Mutex<Balance>);
 struct Balance {
     /// How far it is below its capacity.
     spent: u64,
+    /// What retries may use beyond the balance, while most attempts are answered.
+    savings: f64,
     /// The calls that are paid in.
     calls: u64,
-    /// The retries that have been granted and have no outcome yet.
-    outstanding: u64,
+    updated: Option<Time>,
+    grants: Grants,
     last_granted: Option<Time>,
+    /// Of the retries.
+    answered_in_a_row: u64,
     last_denied: Option<Time>,
-    trouble: Option<Trouble>,
-}
-
-/// How things stood at the last failure.
-#[derive(Clone, Copy)]
-struct Trouble {
-    began: Time,
-    last_failure: Time,
-    answers: u64,
-    failures_in_a_row: u64,
-    failure_share: f64,
+    last_beyond_doubt: Option<Time>,
+    /// `None` while nothing has failed.
+    outlook: Option<Outlook>,
 }
 
 impl Budget {
@@ -87,54 +89,63 @@ impl Budget {
     pub fn fail(&self, allowance: Allowance, futile: bool, traffic: Traffic) {
         let balance = &mut *self.0.lock();
         balance.update(allowance, traffic);
-        balance.spent = balance.spent.saturating_add(if futile { ONE } else { 0 });
-        let (run, before) = (balance.run_of_answers(traffic), balance.trouble);
-        balance.trouble = Some(Trouble {
-            began: before.filter(|_| run < RUN).map_or(traffic.now, |trouble| trouble.began),
-            last_failure: traffic.now,
-            answers: before.map_or(0, |trouble| trouble.answers).max(traffic.answers),
-            failures_in_a_row: 1 + before.filter(|_| run == 0).map_or(0, |trouble| trouble.failures_in_a_row),
-            failure_share: 1.0 - MEMORY * (1.0 - balance.failure_share(traffic)),
-        });
+        if futile {
+            balance.spent = balance.spent.saturating_add(ONE);
+        } else if balance.spent == 0 {
+            // A batch pays in before its retries fail, when there is no room for that.
+            balance.savings += allowance.per_call as f64;
+        }
+        balance.outlook = Some(Outlook::after_failure(balance.outlook, traffic.answers, traffic.now));
     }
 
-    /// A retry that goes must then be [granted](Self::grant).
-    pub fn ask(&self, allowance: Allowance, traffic: Traffic) -> Permission {
-        let balance = &mut *self.0.lock();
+    /// Asks for a retry that has been held back for `waited`. One that goes must then be [granted](Self::grant).
+    pub fn ask(&self, allowance: Allowance, traffic: Traffic, waited: Duration) -> Permission {
+        let (balance, Traffic { answers, now, .. }) = (&mut *self.0.lock(), traffic);
         balance.update(allowance, traffic);
-        let Some(trouble) = balance.trouble else { return Permission::Granted };
+        let Some(outlook) = balance.outlook else { return Permission::Granted };
+        let out = balance.grants.made - balance.grants.ended;
+        let committed = balance.spent.saturating_add((out + 1) * ONE);
 
-        let is_alone =
-            balance.outstanding == 0 && balance.last_denied.is_none_or(|last| traffic.now.since(last) >= CROWDED_FOR);
-        let is_affordable = if is_alone || balance.failure_share(traffic) <= LIKELY_TO_FAIL {
-            balance.spent <= allowance.capacity - ONE
-        } else {
-            balance.spent.saturating_add(balance.outstanding * ONE) <= SHARED_RESERVE - ONE
-        };
-        let is_over = balance.run_of_answers(traffic) >= if trouble.failures_in_a_row >= RUN { 1 } else { RUN };
-        let pause = balance.last_granted.map_or(Duration::MAX, |last| traffic.now.since(last));
-        if is_affordable || is_over || pause >= (traffic.now.since(trouble.began) / 4).clamp(TRICKLE.0, TRICKLE.1) {
+        // Where failures are quicker than answers, the first retries to go make things look bad again for the rest.
+        let was_well = balance.last_beyond_doubt.is_some_and(|last| now.since(last) < waited);
+        let likely = if was_well { u64::MAX } else { outlook.wave_if_likely(answers, balance.answered_in_a_row) };
+        let is_affordable = committed.saturating_sub(balance.savings as u64) <= allowance.capacity;
+        let wave = outlook.wave_if_over(answers).max(if is_affordable { likely } else { 0 });
+        if out < wave {
+            return Permission::Welcome;
+        }
+        let is_alone = out == 0 && balance.last_denied.is_none_or(|last| now.since(last) >= CROWDED_FOR);
+        let reserve = if is_alone { allowance.capacity } else { SHARED_RESERVE * ONE };
+        if committed <= reserve || balance.until_trickle(now).is_zero() {
             return Permission::Granted;
         }
-        balance.last_denied = Some(traffic.now);
-        if balance.outstanding > 0
-            && balance.last_granted >= Some(trouble.last_failure)
-            && traffic.now.since(trouble.last_failure) < TRICKLE.1
-        {
-            Permission::Undecided
+        balance.last_denied = Some(now);
+        if wave > 0 || likely > 0 || balance.answered_in_a_row > 0 { Permission::Soon } else { Permission::Denied }
+    }
+
+    /// Counts a retry as out, until it is [returned](Self::take_back).
+    pub fn grant(&self, now: Time) {
+        let mut balance = self.0.lock();
+        (balance.grants.made, balance.last_granted) = (balance.grants.made + 1, Some(now));
+    }
+
+    pub fn take_back(&self, was_answered: bool) {
+        let mut balance = self.0.lock();
+        balance.grants.ended += 1;
+        if was_answered {
+            balance.answered_in_a_row += 1;
+            balance.savings += (ONE / 2) as f64;
+            // The trickle goes on without a pause for as long as it is answered.
+            balance.last_granted = None;
         } else {
-            Permission::Denied
+            balance.answered_in_a_row = 0;
         }
     }
 
-    /// Counts a retry as outstanding, until it is [returned](Self::take_back).
-    pub fn grant(&self, now: Time) {
-        let mut balance = self.0.lock();
-        (balance.outstanding, balance.last_granted) = (balance.outstanding + 1, Some(now));
-    }
-
-    pub fn take_back(&self) {
-        self.0.lock().outstanding -= 1;
+    /// The grants so far, and the time until the trickle makes another.
+    pub fn grants(&self, now: Time) -> (Grants, Duration) {
+        let balance = self.0.lock();
+        (balance.grants, balance.until_trickle(now))
     }
 
     /// Pays in the calls so far, before the allowance changes.
@@ -153,24 +164,25 @@ impl Budget {
 impl Balance {
     fn pay_in(&mut self, allowance: Allowance, calls: u64) {
         // The count was read before the lock was taken, so another thread may have brought a later one.
-        self.spent = self.spent.saturating_sub(calls.saturating_sub(self.calls).saturating_mul(allowance.per_call));
+        let deposit = calls.saturating_sub(self.calls).saturating_mul(allowance.per_call);
+        self.spent = self.spent.saturating_sub(deposit);
         self.calls = self.calls.max(calls);
     }
 
-    fn update(&mut self, allowance: Allowance, traffic: Traffic) {
-        self.pay_in(allowance, traffic.calls);
-        if self.trouble.take_if(|trouble| traffic.now.since(trouble.last_failure) >= REFILL_AFTER).is_some() {
+    fn update(&mut self, allowance: Allowance, Traffic { calls, answers, now }: Traffic) {
+        self.pay_in(allowance, calls);
+        let elapsed = self.updated.replace(now).map_or(Duration::ZERO, |last| now.since(last));
+        self.savings *= 0.5_f64.powf(elapsed.div_duration_f64(SAVINGS_HALVE_IN));
+        if self.outlook.take_if(|outlook| now.since(outlook.last_failure) >= REFILL_AFTER).is_some() {
             self.spent = 0;
+        }
+        if self.outlook.is_some_and(|outlook| outlook.is_beyond_doubt(answers)) {
+            self.last_beyond_doubt = Some(now);
         }
     }
 
-    /// The answers since the last failure.
-    fn run_of_answers(&self, traffic: Traffic) -> u64 {
-        self.trouble.map_or(u64::MAX, |trouble| traffic.answers.saturating_sub(trouble.answers))
-    }
-
-    fn failure_share(&self, traffic: Traffic) -> f64 {
-        let run = self.run_of_answers(traffic).min(1_000) as i32;
-        self.trouble.map_or(0.0, |trouble| trouble.failure_share * MEMORY.powi(run))
+    fn until_trickle(&self, now: Time) -> Duration {
+        let (Some(outlook), Some(last)) = (self.outlook, self.last_granted) else { return Duration::ZERO };
+        (now.since(outlook.trouble_began) / 4).clamp(TRICKLE.0, TRICKLE.1).saturating_sub(now.since(last))
     }
 }

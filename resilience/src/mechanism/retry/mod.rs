@@ -5,6 +5,7 @@ mod backoff;
 mod budget;
 #[cfg(test)]
 mod models;
+mod outlook;
 
 pub(crate) use answering::{AnsweringKeys, KeyTag};
 pub(crate) use backoff::{least_total, wait};
