@@ -8,7 +8,7 @@ use tests::{CONFLICT, FATAL, Outcome, PERMANENT, TRANSIENT, kind, let_tasks_run,
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::plain::circuit;
+use crate::plain::circuit::{self, Counted};
 use crate::plain::queues::{Model, Options, Stage};
 use crate::{for_seeds, pick};
 
@@ -95,14 +95,16 @@ fn the_engine_does_what_the_plain_model_does() {
             let running = live.keys().copied().filter(|id| model.calls[*id].stage == Stage::Running);
             match (rng.u32(0..100), rng.choice(Vec::from_iter(running)), rng.choice(live.keys().copied())) {
                 (0..30, Some(id), _) => {
-                    let faults = [(TRANSIENT, Some(true)), (FATAL, Some(true)), (PERMANENT, None), (CONFLICT, None)];
-                    let (fault, failed) = pick(&mut rng, faults);
-                    let (outcome, failed) =
-                        if rng.f64() < health { (Ok(()), Some(false)) } else { (Err(fault), failed) };
+                    let failure = Some(Counted::Failure { is_repeat: false, since: model.now });
+                    let answer = Some(Counted::PermanentError);
+                    let (fault, counted) =
+                        pick(&mut rng, [(TRANSIENT, failure), (FATAL, failure), (PERMANENT, answer), (CONFLICT, None)]);
+                    let (outcome, counted) =
+                        if rng.f64() < health { (Ok(()), Some(Counted::Success)) } else { (Err(fault), counted) };
                     let call = live.remove(&id).unwrap();
                     call.outcome.send(outcome.clone()).unwrap();
                     assert_eq!(call.task.await.unwrap(), outcome);
-                    model.end(id, failed);
+                    model.end(id, counted);
                 }
                 (30..36, _, Some(id)) => {
                     live.remove(&id).unwrap().task.abort();

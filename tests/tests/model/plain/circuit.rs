@@ -51,12 +51,24 @@ impl Options {
         use resilience::Circuit;
         let circuit = Circuit::named(name).window(ms(self.window)).min_calls(self.min_calls).probes(self.probes);
         let circuit = circuit.failure_ratio(self.failure_ratio).outage_after(ms(self.outage_after));
-        let circuit = circuit.open_for(ms(self.open_for)).open_jitter(0.0);
+        let circuit = circuit.open_for(ms(self.open_for)).open_jitter(0.0).stall_after(false);
         let circuit = self.window_calls.into_iter().fold(circuit, Circuit::window_calls);
         let circuit = self.failure_count.into_iter().fold(circuit, Circuit::failure_count);
         let circuit = self.consecutive_failures.into_iter().fold(circuit, Circuit::consecutive_failures);
         self.max_open_for.map(ms).into_iter().fold(circuit, Circuit::max_open_for)
     }
+}
+
+/// An outcome that counts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Counted {
+    Success,
+    PermanentError,
+    /// One that timed out has been failing `since` its start.
+    Failure {
+        is_repeat: bool,
+        since: u64,
+    },
 }
 
 #[derive(Clone)]
@@ -69,8 +81,10 @@ pub struct Circuit {
     /// When each outcome came, and whether it was a failure.
     outcomes: Vec<(u64, bool)>,
     emptied_at: u64,
-    /// When each failure since the last success came.
-    streak: Vec<u64>,
+    /// The failures since the last answer: since when each was failing, and whether it was a retry or a hedge.
+    streak: Vec<(u64, bool)>,
+    /// A permanent error has closed it, and nothing has confirmed that yet.
+    in_doubt: bool,
     /// Each probe's call, and when it was admitted.
     probes: Vec<(usize, u64)>,
     probes_passed: usize,
@@ -87,6 +101,7 @@ impl Circuit {
             outcomes: Vec::new(),
             emptied_at: now,
             streak: Vec::new(),
+            in_doubt: false,
             probes: Vec::new(),
             probes_passed: 0,
             probes_failed: 0,
@@ -132,46 +147,59 @@ impl Circuit {
         true
     }
 
-    /// Ends a call, with whether it `failed` if its outcome is one that counts.
-    pub fn leave(&mut self, call: usize, failed: Option<bool>, now: u64) {
+    pub fn leave(&mut self, call: usize, outcome: Option<Counted>, now: u64) {
         self.probes.retain(|(probe, _)| *probe != call);
-        match failed {
+        match outcome {
             None => {}
-            Some(true) if self.state == HalfOpen => {
-                self.probes_failed += 1;
-                self.enter(Open, now);
-            }
-            Some(false) if self.state == HalfOpen => {
+            Some(Counted::Failure { .. }) if self.state == HalfOpen => self.fail_probe(now),
+            Some(answer) if self.state == HalfOpen => {
                 self.probes_passed += 1;
                 if self.probes_passed >= self.options.probes as usize {
+                    let probes_failed = self.probes_failed;
                     self.close(now);
+                    (self.in_doubt, self.probes_failed) = (answer == Counted::PermanentError, probes_failed);
                 }
             }
-            Some(failed) => self.count(failed, now),
+            Some(outcome) => self.count(outcome, now),
         }
     }
 
-    fn count(&mut self, failed: bool, now: u64) {
-        if failed {
-            self.streak.push(now)
-        } else {
-            self.streak.clear()
+    fn fail_probe(&mut self, now: u64) {
+        self.probes_failed += 1;
+        self.enter(Open, now);
+    }
+
+    fn count(&mut self, outcome: Counted, now: u64) {
+        match outcome {
+            Counted::Failure { is_repeat, since } => self.streak.push((since, is_repeat)),
+            _ => self.streak.clear(),
         }
+        let failed = !self.streak.is_empty();
         self.outcomes.push((now, failed));
         self.trim();
+        self.in_doubt &= now - self.changed_at < self.options.window;
+        if failed && self.in_doubt {
+            return self.fail_probe(now);
+        }
+        self.in_doubt &= outcome != Counted::Success && self.counts(now).0 < self.enough();
         if self.should_open(now) {
+            self.probes_failed = 0;
             self.enter(Open, now);
         }
     }
 
+    fn enough(&self) -> u32 {
+        self.options.min_calls.min(self.options.window_calls.unwrap_or(u32::MAX))
+    }
+
     fn should_open(&self, now: u64) -> bool {
         let (options, (calls, failures), in_a_row) = (self.options, self.counts(now), self.streak.len() as u32);
-        let enough = options.min_calls.min(options.window_calls.unwrap_or(u32::MAX));
+        let (enough, callers) = (self.enough(), self.streak.iter().filter(|(_, is_repeat)| !is_repeat).count() as u32);
         let too_many = f64::from(failures) >= options.failure_ratio * f64::from(calls)
             || options.failure_count.is_some_and(|limit| failures >= limit);
         (calls >= enough && too_many)
             || options.consecutive_failures.is_some_and(|limit| in_a_row >= limit)
-            || (in_a_row.min(failures) >= enough && now - self.streak[0] >= options.outage_after)
+            || (in_a_row >= enough && callers >= enough.min(3) && now - self.streak[0].0 >= options.outage_after)
     }
 
     fn trim(&mut self) {

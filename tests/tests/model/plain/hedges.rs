@@ -3,7 +3,7 @@
 use resilience::CircuitState;
 
 use super::circuit::Circuit;
-use super::retries::{Answer, Case, Model, Story};
+use super::retries::{Answer, Attempt, Case, Model, Story};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -15,9 +15,8 @@ pub struct Options {
 
 #[derive(Clone, Copy)]
 struct Running {
-    ends: u64,
+    attempt: Attempt,
     answer: Answer,
-    is_hedge: bool,
 }
 
 impl Model {
@@ -33,25 +32,25 @@ impl Model {
         // The failure that has just made a hedge due.
         let mut failure = None;
         let answer = loop {
-            running.sort_by_key(|attempt| attempt.ends);
-            let next = running.first().copied().filter(|next| failure.is_none() && next.ends <= due);
-            self.now = next.map_or(if failure.is_some() { self.now } else { due }, |next| next.ends);
+            running.sort_by_key(|running| running.attempt.ends);
+            let next = running.first().copied().filter(|next| failure.is_none() && next.attempt.ends <= due);
+            self.now = next.map_or(if failure.is_some() { self.now } else { due }, |next| next.attempt.ends);
             if self.now > self.gives_up {
                 self.now = self.gives_up;
                 break None;
             }
 
-            let Some(Running { ends, answer, is_hedge }) = next else {
+            let Some(Running { attempt, answer }) = next else {
                 let is_hedge = !story.attempts.is_empty();
                 let may_hedge = story.attempts.len() <= hedge.max
                     && running.len() < hedge.slots
                     && !hinted
                     && circuit.state == CircuitState::Closed
-                    && self.has_budget()
+                    && self.can_afford_hedge()
                     && self.now < self.deadline;
                 if !is_hedge || may_hedge {
-                    let (ends, answer) = self.start_attempt(case, story);
-                    running.push(Running { ends, answer, is_hedge });
+                    let (attempt, answer) = self.start_attempt(case, story);
+                    running.push(Running { attempt, answer });
                     due = self.now + hedge.after;
                 } else if running.is_empty() {
                     break failure;
@@ -65,16 +64,16 @@ impl Model {
             running.remove(0);
             // The deadline cuts all alike. Of any other two that end together, either may come first.
             let cut_alike = |other: &Running| answer == Answer::PAST_DEADLINE && other.answer == answer;
-            self.met_a_tie |= running.iter().any(|other| other.ends == ends && !cut_alike(other));
-            self.end_attempt(circuit, answer, is_hedge);
+            self.met_a_tie |= running.iter().any(|other| other.attempt.ends == attempt.ends && !cut_alike(other));
+            self.end_attempt(circuit, attempt, answer);
             hinted |= matches!(answer, Answer::Hinted(_));
             match answer {
                 _ if answer.is_retried() => failure = Some(answer),
-                Answer::Refused if !running.is_empty() => self.charge(is_hedge),
+                Answer::Refused if !running.is_empty() => self.charge(attempt.is_extra),
                 _ => break Some(answer),
             }
         };
-        running.iter().filter(|loser| loser.is_hedge).for_each(|_| self.charge(true));
+        running.iter().filter(|loser| loser.attempt.is_extra).for_each(|_| self.charge(true));
         answer
     }
 }

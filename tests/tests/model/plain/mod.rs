@@ -1,5 +1,6 @@
 //! The rules as plainly as they can be written. Times are in milliseconds.
 
+mod budget;
 pub mod circuit;
 pub mod hedges;
 pub mod queues;

@@ -2,7 +2,7 @@
 
 use resilience::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited};
 
-use super::circuit::{self, Circuit};
+use super::circuit::{self, Circuit, Counted};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -72,9 +72,9 @@ impl Model {
         }
     }
 
-    /// Ends a call, with whether it `failed` if its outcome is one that counts.
-    pub fn end(&mut self, id: usize, failed: Option<bool>) {
-        self.leave(id, Stage::Over, failed.filter(|_| self.calls[id].admitted_in == self.circuit.changes));
+    /// Ends a call, with its outcome if that is one that counts.
+    pub fn end(&mut self, id: usize, outcome: Option<Counted>) {
+        self.leave(id, Stage::Over, outcome.filter(|_| self.calls[id].admitted_in == self.circuit.changes));
         self.serve();
     }
 
@@ -99,8 +99,8 @@ impl Model {
         self.tokens = (self.tokens + thousandths).min(u64::from(self.options.burst) * 1000);
     }
 
-    fn leave(&mut self, id: usize, stage: Stage, failed: Option<bool>) {
-        self.circuit.leave(id, failed, self.now);
+    fn leave(&mut self, id: usize, stage: Stage, outcome: Option<Counted>) {
+        self.circuit.leave(id, outcome, self.now);
         if std::mem::replace(&mut self.calls[id].stage, stage) != Stage::Running {
             self.add_tokens(u64::from(self.calls[id].cost) * 1000);
         }

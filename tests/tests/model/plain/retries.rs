@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use resilience::RejectionKind::{self, CircuitOpen, DeadlineExceeded, TimedOut};
 use resilience::{Backoff, CircuitState, Counts};
 
-use super::circuit::{self, Circuit};
+use super::budget::{Budget, ONE};
+use super::circuit::{self, Circuit, Counted};
 use super::hedges;
 use super::streams::Step;
 
-/// One retry. The balance is in tenths.
-const ONE: i64 = 10;
-const FULL: i64 = 100 * ONE;
+/// The failures that it takes for a key that has answered to be taken for dead.
+const LIVES: u32 = 7;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
@@ -84,8 +84,20 @@ pub struct Model {
     /// Those of the latest call.
     pub(super) deadline: u64,
     pub(super) gives_up: u64,
-    balance: i64,
-    last_failure: u64,
+    key: Key,
+    /// The attempt that ended last.
+    last: Attempt,
+    /// That of all calls, and that of the keys that are answering.
+    budgets: [Budget; 2],
+    lives: BTreeMap<Key, u32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Attempt {
+    pub ends: u64,
+    pub is_extra: bool,
+    /// When it started, if it ran until its timeout.
+    timed_out_from: Option<u64>,
 }
 
 impl Answer {
@@ -95,16 +107,16 @@ impl Answer {
         matches!(self, Self::Transient | Self::Hinted(_) | Self::NotSent | Self::Conflict | Self::Rejected(TimedOut))
     }
 
-    /// Whether it is a failure, if the circuit counts it.
-    pub(super) fn failed(self) -> Option<bool> {
-        (!matches!(self, Self::Permanent | Self::Conflict | Self::Refused)).then_some(self != Self::Success)
+    fn is_answer(self) -> bool {
+        matches!(self, Self::Success | Self::Permanent)
     }
 }
 
 impl Model {
     pub fn new(options: Options) -> Self {
         let circuits = BTreeMap::from([(None, Circuit::new(options.circuit, 0))]);
-        Self { options, circuits, now: 0, met_a_tie: false, deadline: 0, gives_up: 0, balance: FULL, last_failure: 0 }
+        let (now, met_a_tie, deadline, gives_up, key, last, budgets, lives) = Default::default();
+        Self { options, circuits, now, met_a_tie, deadline, gives_up, key, last, budgets, lives }
     }
 
     pub fn configure(&mut self, options: Options) {
@@ -113,23 +125,32 @@ impl Model {
     }
 
     pub fn balance(&self) -> i64 {
-        if self.now - self.last_failure >= 60_000 { FULL } else { self.balance }
+        self.budgets[0].balance(self.now)
     }
 
-    pub(super) fn has_budget(&self) -> bool {
+    pub(super) fn can_afford_hedge(&self) -> bool {
         self.balance() >= ONE
+    }
+
+    /// The budgets that the latest call may use.
+    fn own_budgets(&mut self) -> &mut [Budget] {
+        let is_answering = self.lives.get(&self.key).is_some_and(|lives| *lives > 0);
+        &mut self.budgets[..1 + usize::from(is_answering)]
     }
 
     /// Notes an attempt that failed or lost.
     pub(super) fn charge(&mut self, is_extra: bool) {
-        (self.balance, self.last_failure) = (self.balance() - if is_extra { ONE } else { 0 }, self.now);
+        let now = self.now;
+        self.own_budgets().iter_mut().for_each(|budget| budget.fail(is_extra, now));
+        self.lives.entry(self.key).and_modify(|lives| *lives = lives.saturating_sub(1));
     }
 
     pub fn call(&mut self, case: &Case) -> Story {
         let new = || Circuit::new(self.options.circuit, self.now);
         let (mut circuit, mut story) = (self.circuits.remove(&case.key).unwrap_or_else(new), Story::default());
         (self.deadline, self.gives_up) = (self.now + self.options.deadline, self.now + case.patience);
-        self.balance = (self.balance() + self.options.budget).min(FULL);
+        self.key = case.key;
+        self.budgets.iter_mut().for_each(|budget| budget.pay_in(self.options.budget));
         let first = match (circuit.admit(0, self.now), self.options.hedge) {
             (true, None) => self.retry(&mut circuit, case, &mut story),
             (true, Some(hedge)) => self.race(hedge, &mut circuit, case, &mut story),
@@ -137,77 +158,170 @@ impl Model {
         };
         self.now = self.now.min(self.gives_up);
         let succeeded = first == Some(Answer::Success);
-        let (answer, failed) = match &case.stream {
-            Some(steps) if succeeded => self.read(steps, &mut story),
-            _ => (first, first.and_then(Answer::failed)),
+        let (answer, counted) = match &case.stream {
+            Some(steps) if succeeded => {
+                if circuit.state == CircuitState::HalfOpen {
+                    self.count(&mut circuit, first);
+                }
+                self.last.timed_out_from = None;
+                let (answer, counted) = self.read(steps, &mut story);
+                (answer, counted.filter(|_| circuit.state == CircuitState::Closed))
+            }
+            _ => (first, first),
         };
-        let counts = succeeded || self.options.counts == Counts::Calls;
-        self.count(&mut circuit, failed.filter(|_| counts));
+        self.count(&mut circuit, counted.filter(|_| succeeded || self.options.counts == Counts::Calls));
         self.circuits.insert(case.key, circuit);
-        let fell_back = first.is_some_and(|answer| !matches!(answer, Answer::Success | Answer::Permanent));
+        let fell_back = first.is_some_and(|answer| !answer.is_answer());
         Story { answer, fell_back, ended: self.now, ..story }
     }
 
     /// When the next attempt will end if nothing drops it, and how.
-    pub(super) fn start_attempt(&self, case: &Case, story: &mut Story) -> (u64, Answer) {
-        let (length, answer) = case.script[story.attempts.len()];
-        let first_item = if case.stream.is_some() { self.options.first_item } else { u64::MAX };
-        let allowed = self.options.timeout.min(first_item).min(self.deadline - self.now);
+    pub(super) fn start_attempt(&self, case: &Case, story: &mut Story) -> (Attempt, Answer) {
+        let ((length, answer), is_extra) = (case.script[story.attempts.len()], !story.attempts.is_empty());
+        let timeout = self.options.timeout.min(if case.stream.is_some() { self.options.first_item } else { u64::MAX });
+        let allowed = timeout.min(self.deadline - self.now);
         story.attempts.push((self.now, allowed));
         let ends = self.now + length.min(allowed);
         let cut = if ends == self.deadline { Answer::PAST_DEADLINE } else { Answer::Rejected(TimedOut) };
-        (ends, if length > allowed { cut } else { answer })
+        let timed_out_from = (ends == self.now + timeout).then_some(self.now);
+        (Attempt { ends, is_extra, timed_out_from }, if length > allowed { cut } else { answer })
     }
 
     /// A success is left for the end of the call, since a stream may yet fail.
-    pub(super) fn end_attempt(&mut self, circuit: &mut Circuit, answer: Answer, is_extra: bool) {
+    pub(super) fn end_attempt(&mut self, circuit: &mut Circuit, attempt: Attempt, answer: Answer) {
+        self.last = attempt;
         if self.options.counts == Counts::Attempts && answer != Answer::Success {
-            self.count(circuit, answer.failed());
+            self.count(circuit, Some(answer));
         }
-        if !matches!(answer, Answer::Success | Answer::Permanent | Answer::Refused) {
-            self.charge(is_extra);
+        if answer.is_answer() {
+            self.budgets.iter_mut().for_each(|budget| budget.answer(self.now));
+            self.lives.extend(self.key.map(|key| (Some(key), LIVES)));
+        } else if answer != Answer::Refused {
+            self.charge(attempt.is_extra);
         }
     }
 
     /// An open circuit has either refused the attempt, or changed its state since it admitted it.
-    fn count(&self, circuit: &mut Circuit, failed: Option<bool>) {
-        circuit.leave(0, failed.filter(|_| circuit.state != CircuitState::Open), self.now);
+    fn count(&self, circuit: &mut Circuit, answer: Option<Answer>) {
+        let counted = answer.filter(|_| circuit.state != CircuitState::Open).and_then(|answer| match answer {
+            Answer::Success => Some(Counted::Success),
+            Answer::Permanent => Some(Counted::PermanentError),
+            Answer::Conflict | Answer::Refused => None,
+            _ => Some(Counted::Failure {
+                is_repeat: self.last.is_extra && self.options.counts == Counts::Attempts,
+                since: self.last.timed_out_from.unwrap_or(self.now),
+            }),
+        });
+        circuit.leave(0, counted, self.now);
     }
 
     fn retry(&mut self, circuit: &mut Circuit, case: &Case, story: &mut Story) -> Option<Answer> {
-        let options = self.options;
-        for retries in 0.. {
-            let answer;
-            (self.now, answer) = self.start_attempt(case, story);
+        // The waits that it has begun, and the budgets that have granted its latest attempt.
+        let (mut waits, mut granted_by) = (0, 0);
+        loop {
+            let (attempt, answer) = self.start_attempt(case, story);
+            self.now = attempt.ends;
+            let was_answered = answer.is_answer() && self.now <= self.gives_up;
+            self.budgets[..granted_by].iter_mut().for_each(|budget| budget.end_retry(was_answered));
             if self.now > self.gives_up {
                 return None;
             }
-            self.end_attempt(circuit, answer, retries > 0);
-
-            let wait = self.backoff(retries).max(if let Answer::Hinted(hint) = answer { hint } else { 0 });
-            let goes_on = answer.is_retried()
-                && retries < options.max
-                && (options.idempotent || answer == Answer::NotSent)
-                && circuit.state != CircuitState::Open
-                && self.has_budget()
-                && wait <= options.max_delay
-                && self.now + wait < self.deadline;
-            if !goes_on {
+            self.end_attempt(circuit, attempt, answer);
+            if !answer.is_retried() {
                 return Some(answer);
             }
-            self.now += wait;
-            if self.now > self.gives_up {
-                return None;
+
+            let goes = self.budget_allows() && circuit.break_left(self.now).is_none();
+            let hint = if let Answer::Hinted(hint) = answer { hint } else { 0 };
+            let wait = self.next_wait(circuit, &mut waits, hint);
+            let Some(wait) = wait.filter(|_| self.options.idempotent || answer == Answer::NotSent) else {
+                return Some(answer);
+            };
+            if goes {
+                granted_by = self.grant();
+                self.now += wait;
+                if self.now > self.gives_up {
+                    self.budgets[..granted_by].iter_mut().for_each(|budget| budget.end_retry(false));
+                    return None;
+                }
+                assert!(self.admits(circuit));
+            } else if self.hold_back(circuit, &mut waits, wait)? {
+                granted_by = self.grant();
+            } else {
+                self.last.timed_out_from = None;
+                return Some(answer);
             }
-            assert!(options.counts == Counts::Calls || circuit.admit(0, self.now));
         }
-        unreachable!("`max` ends it")
     }
 
-    fn backoff(&self, retries: u32) -> u64 {
+    /// Whether the retry goes in the end, or `None` if the caller gives up first.
+    fn hold_back(&mut self, circuit: &mut Circuit, waits: &mut u32, mut wait: u64) -> Option<bool> {
+        loop {
+            self.sleep(wait)?;
+            let is_admitted = self.admits(circuit);
+            let is_probe = is_admitted && circuit.state == CircuitState::HalfOpen;
+            if is_probe || (self.budget_allows() && is_admitted) {
+                return Some(true);
+            }
+            match self.next_wait(circuit, waits, 0) {
+                Some(next) => wait = next,
+                None if is_admitted && self.budgets[0].trickles_within(wait, self.now) => return self.overtime(wait),
+                None => return Some(false),
+            }
+        }
+    }
+
+    fn overtime(&mut self, last_wait: u64) -> Option<bool> {
+        let (ends, look) = ((self.now + self.options.max_delay).min(self.deadline - 1), (last_wait / 4).max(10));
+        self.met_a_tie |= look % 2 == 1 || (look > 10 && !last_wait.is_multiple_of(4));
+        while self.now + look <= ends {
+            self.sleep(look)?;
+            if self.budget_allows() {
+                return Some(true);
+            }
+        }
+        Some(false)
+    }
+
+    fn sleep(&mut self, wait: u64) -> Option<()> {
+        self.now += wait;
+        (self.now < self.gives_up).then_some(())
+    }
+
+    fn admits(&self, circuit: &mut Circuit) -> bool {
+        self.options.counts == Counts::Calls || circuit.admit(0, self.now)
+    }
+
+    fn budget_allows(&mut self) -> bool {
+        let now = self.now;
+        let said = Vec::from_iter(self.own_budgets().iter_mut().map(|budget| budget.allows(now)));
+        self.met_a_tie |= said.contains(&None);
+        said.contains(&Some(true))
+    }
+
+    /// Returns how many budgets have granted the retry.
+    fn grant(&mut self) -> usize {
+        let now = self.now;
+        self.own_budgets().iter_mut().for_each(|budget| budget.grant(now));
+        self.own_budgets().len()
+    }
+
+    /// Takes the next wait of the backoff, unless there is none or no retry could follow it.
+    fn next_wait(&self, circuit: &Circuit, waits: &mut u32, hint: u64) -> Option<u64> {
+        let (wait, break_left) = (self.backoff(*waits).max(hint), circuit.break_left(self.now).unwrap_or(0));
+        let rest: u64 = (*waits..self.options.max).map(|step| self.backoff(step)).sum();
+        let goes_on = *waits < self.options.max
+            && wait <= self.options.max_delay
+            && break_left <= rest.max(wait)
+            && self.now + wait.max(break_left) < self.deadline;
+        *waits += 1;
+        goes_on.then_some(wait)
+    }
+
+    fn backoff(&self, step: u32) -> u64 {
         let factor = match self.options.backoff {
-            Backoff::Exp => 1 << retries,
-            Backoff::Linear => 1 + u64::from(retries),
+            Backoff::Exp => 1 << step,
+            Backoff::Linear => 1 + u64::from(step),
             _ => 1,
         };
         (self.options.delay * factor).min(self.options.max_delay)
