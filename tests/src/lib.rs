@@ -1,5 +1,6 @@
 //! What the tests share: the [`Subject`], an error of every verdict, calls that end on command, and recorders.
 
+mod load;
 mod script;
 pub mod subject;
 pub mod ways;
@@ -16,6 +17,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::subscriber::DefaultGuard;
 use tracing::{Dispatch, Level};
 
+pub use crate::load::{Load, Server};
 pub use crate::script::{HANG, Script};
 pub use crate::subject::{Call, Subject};
 

@@ -3,6 +3,7 @@
 mod classification;
 mod drop_order;
 mod hooks;
+mod not_send;
 mod replay;
 mod shapes;
 

@@ -52,7 +52,7 @@ both!(
         assert_eq!(story(&subject.events, &subject.name), expected);
     }
 
-    #[policy(circuit(min_calls = 2), retry, bulkhead(concurrency = 1))]
+    #[policy(circuit(open_for = "30s", min_calls = 2), retry, bulkhead(concurrency = 1))]
     async fn a_listener_that_panics_harms_neither_the_call_nor_other_listeners(subject: Subject) {
         subject.registry.on_event(|_| panic!("the listener panics"));
         let later = record_events(&subject.registry);
@@ -93,7 +93,7 @@ both!(
         subject.calls(1_000, Ok(())).await;
         let lines = lines.take();
         let levels: Vec<_> = lines.iter().filter_map(|line| line.split_whitespace().next()).collect();
-        assert_eq!(levels, ["WARN", "INFO", "INFO"]);
+        assert_eq!(levels, ["WARN", "DEBUG", "INFO"]);
         assert!(lines.iter().all(|line| line.contains(&subject.name)) && lines[0].contains("failure_ratio"));
     }
 
@@ -105,7 +105,7 @@ both!(
         subject.park().await.cancel().await;
         assert_eq!(kind(subject.hang().await), TimedOut);
         drop(subject.hang());
-        assert_eq!(subject.window(), (7, 3));
+        assert_eq!(subject.window(), (9, 3));
         subject.circuit().force_open();
         assert_eq!(kind(subject.run(panics).await), CircuitOpen);
 
@@ -121,7 +121,9 @@ both!(
 async fn logs_and_events_tell_everything_but_keys_and_error_text() {
     let registry = Registry::new();
     let (events, (lines, _guard)) = (record_events(&registry), record_logs(Level::TRACE));
-    let builder = Policy::builder("orders").circuit(Circuit::new().min_calls(2)).retry(Retry::new().jitter(0.0));
+    let builder = Policy::builder("orders")
+        .circuit(Circuit::new().min_calls(2).open_for(secs(30)))
+        .retry(Retry::new().jitter(0.0));
     let policy = builder.build_in(&registry).unwrap();
     for _ in 0..2 {
         let call = policy.run(|| async { Err(std::io::Error::other("secret text")) });

@@ -291,11 +291,16 @@ async fn keys_split_an_unnamed_limit_and_share_a_named_one_unless_told_otherwise
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_pause_is_no_longer_than_max_delay() {
+async fn a_pause_lasts_for_the_whole_hint_up_to_five_minutes_whatever_max_delay() {
     let retrying = Subject::build(|p| p.rate_limit(rate(9)).retry(Retry::new().max_delay(secs(3))));
-    for (subject, longest) in [(retrying, secs(3)), (limited(rate(9)), secs(10))] {
-        subject.call(Err(hinted(Duration::MAX))).await.unwrap_err();
-        assert_eq!(rejection(spend(&subject, 1).await).retry_after(), Some(longest));
+    for subject in [retrying.key("a"), retrying, limited(rate(9))] {
+        for (hint, pause) in [(secs(47), secs(47)), (secs(300), secs(300)), (Duration::MAX, secs(300))] {
+            assert_eq!(subject.call(Err(hinted(hint))).await, Err(hinted(hint)));
+            assert_eq!(rejection(spend(&subject, 1).await).retry_after(), Some(pause));
+            sleep(pause - ms(1)).await;
+            assert_eq!(kind(spend(&subject, 1).await), RateLimited);
+            sleep(ms(1)).await;
+        }
     }
 }
 

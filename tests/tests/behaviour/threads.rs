@@ -119,7 +119,7 @@ async fn a_slow_listener_takes_nothing_from_the_timeout_of_a_probe() {
 fn a_snapshot_from_a_runtime_with_another_clock_moves_neither_window_nor_break() {
     let paused = || Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let (ours, behind, ahead, registry) = (paused(), paused(), paused(), Registry::new());
-    let circuit = Circuit::new().min_calls(2).open_jitter(0.0);
+    let circuit = Circuit::new().min_calls(2).open_for(secs(30)).open_jitter(0.0);
     let policy = Policy::builder("watched").circuit(circuit).build_in(&registry).unwrap();
     ours.block_on(async {
         tokio::time::sleep(secs(100)).await;

@@ -103,7 +103,7 @@ async fn a_smaller_bulkhead_keeps_holders_and_waiters_and_admits_none_until_it_h
 #[tokio::test(start_paused = true)]
 async fn a_spent_budget_stays_spent() {
     let subject = build(orders().retry(Retry::new()));
-    subject.calls(100, Err(TRANSIENT)).await;
+    subject.calls(36, Err(TRANSIENT)).await;
     let balance = subject.counts().budget.unwrap();
     rebuild(&subject, orders().retry(Retry::new().max(5))).await;
     assert!(balance < 1.0 && subject.counts().budget == Some(balance));

@@ -1,7 +1,9 @@
 //! When a circuit opens, and what it stops.
 
+mod blame;
 mod breaks;
 mod modes;
+mod outages;
 mod probes;
 mod rules;
 
@@ -48,7 +50,7 @@ async fn ramping(circuit: Circuit) -> Subject {
 
 both!(
     #[policy(circuit)]
-    async fn by_default_the_tenth_failure_opens_it_for_30_to_33_seconds(subject: Subject) {
+    async fn by_default_the_tenth_failure_opens_it_for_half_a_second(subject: Subject) {
         subject.calls(9, Err(TRANSIENT)).await;
         assert_eq!(subject.state(), Closed);
         assert_eq!(subject.call(Err(TRANSIENT)).await, Err(TRANSIENT));
@@ -56,7 +58,7 @@ both!(
 
         let refused = rejection(subject.run(panics).await);
         assert_eq!((refused.kind(), refused.name()), (CircuitOpen, &*subject.name));
-        assert!((secs(30)..=secs(33)).contains(&refused.retry_after().unwrap()));
+        assert!((ms(500)..=ms(550)).contains(&refused.retry_after().unwrap()));
     }
 
     #[policy(circuit)]
@@ -113,10 +115,10 @@ both!(
     }
 
     #[policy(circuit)]
-    async fn three_seconds_of_only_failures_open_it_whatever_came_before(subject: Subject) {
+    async fn a_second_of_only_failures_open_it_whatever_came_before(subject: Subject) {
         subject.calls(1_000, Ok(())).await;
         subject.calls(20, Err(TRANSIENT)).await;
-        sleep(ms(2_999)).await;
+        sleep(ms(999)).await;
         subject.calls(1, Err(TRANSIENT)).await;
         assert_eq!(subject.state(), Closed);
         sleep(ms(1)).await;
@@ -165,14 +167,14 @@ both!(
     }
 
     #[policy(circuit)]
-    async fn only_the_dependencys_faults_count(subject: Subject) {
+    async fn only_the_dependencys_faults_and_answers_count(subject: Subject) {
         subject.calls(20, Err(PERMANENT)).await;
         subject.calls(20, Err(CONFLICT)).await;
         subject.park().await.cancel().await;
-        assert_eq!(subject.window(), (0, 0));
+        assert_eq!(subject.window(), (20, 0));
         subject.calls(1, Err(FATAL)).await;
         subject.calls(1, Err(TRANSIENT)).await;
-        assert_eq!(subject.window(), (2, 2));
+        assert_eq!(subject.window(), (22, 2));
     }
 
     #[policy(circuit, retry, bulkhead(concurrency = 1))]
@@ -227,7 +229,7 @@ both!(
         assert_eq!(subject.load(), (0, 0));
     }
 
-    #[policy(circuit(min_calls = 2), retry(max = 5, jitter = 0.0))]
+    #[policy(circuit(min_calls = 2, open_for = "30s"), retry(max = 5, jitter = 0.0))]
     async fn a_call_whose_attempt_opens_it_ends_at_once_with_that_error(subject: Subject) {
         assert_eq!(timed(subject.call(Err(TRANSIENT))).await, (Err(TRANSIENT), ms(100)));
         assert_eq!(subject.counts().retries_stopped_by(StopReason::CircuitOpen), 1);

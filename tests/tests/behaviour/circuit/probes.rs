@@ -6,7 +6,7 @@ use resilience::RejectionKind::{BulkheadFull, CircuitOpen, TimedOut};
 use tests::{CONFLICT, PERMANENT, Subject, TRANSIENT, both, kind, ms, panics, rejection, secs};
 use tokio::time::sleep;
 
-/// Opens the circuit, and waits out a break of the default length.
+/// Opens the circuit, and waits out a break of up to 30 s.
 async fn await_probe(subject: &Subject) {
     subject.calls(10, Err(TRANSIENT)).await;
     assert_eq!(subject.state(), Open);
@@ -30,7 +30,7 @@ both!(
         assert_eq!(subject.state(), Closed);
     }
 
-    #[policy(circuit(open_jitter = 0.0))]
+    #[policy(circuit(open_for = "30s", open_jitter = 0.0))]
     async fn a_failed_probe_starts_a_whole_new_break(subject: Subject) {
         await_probe(&subject).await;
         assert_eq!(subject.slow(secs(7), Err(TRANSIENT)).await, Err(TRANSIENT));
@@ -47,13 +47,10 @@ both!(
     }
 
     #[policy(circuit)]
-    async fn a_probe_that_ends_in_a_business_error_frees_its_slot(subject: Subject) {
+    async fn a_probe_that_ends_in_a_conflict_frees_its_slot_and_a_permanent_error_passes(subject: Subject) {
         await_probe(&subject).await;
-        for error in [PERMANENT, CONFLICT] {
-            assert_eq!(subject.call(Err(error.clone())).await, Err(error));
-            assert_eq!(subject.state(), HalfOpen);
-        }
-        assert_eq!((subject.call(Ok(())).await, subject.state()), (Ok(()), Closed));
+        assert_eq!((subject.call(Err(CONFLICT)).await, subject.state()), (Err(CONFLICT), HalfOpen));
+        assert_eq!((subject.call(Err(PERMANENT)).await, subject.state()), (Err(PERMANENT), Closed));
     }
 
     #[policy(circuit)]
@@ -86,7 +83,7 @@ both!(
         assert_eq!((kind(subject.hang().await), subject.state()), (TimedOut, Open));
     }
 
-    #[policy(circuit)]
+    #[policy(circuit(open_for = "30s"))]
     async fn a_probe_that_has_run_for_the_break_lets_another_in_and_still_counts(subject: Subject) {
         for (outcome, state) in [(Ok(()), Closed), (Err(TRANSIENT), Open)] {
             await_probe(&subject).await;
@@ -138,7 +135,7 @@ both!(
         assert_eq!((probe.finish(Ok(())).await, subject.state()), (Ok(()), Closed));
     }
 
-    #[policy(circuit(open_jitter = 0.0))]
+    #[policy(circuit(open_for = "30s", open_jitter = 0.0))]
     async fn a_late_failure_does_not_lengthen_the_break(subject: Subject) {
         let late = subject.park().await;
         subject.calls(10, Err(TRANSIENT)).await;

@@ -9,7 +9,7 @@ use futures_util::poll;
 use resilience::{Circuit, CircuitState, Policy, Registry, RejectionKind, resilient, testing};
 use tests::{Outcome, Subject, TRANSIENT, apply, both, kind, record_logs, secs};
 
-const TOUCHY: &str = "circuit = { consecutive_failures = 1, open_jitter = 0 }";
+const TOUCHY: &str = "circuit = { consecutive_failures = 1, open_for = '30s', open_jitter = 0 }";
 
 fn from_file(max_keys: u32, options: &str) -> Subject {
     let registry = Registry::new();
@@ -74,7 +74,7 @@ both!(
         }
     }
 
-    #[policy(circuit(consecutive_failures = 1, open_jitter = 0.0), max_keys = 3)]
+    #[policy(circuit(consecutive_failures = 1, open_for = "30s", open_jitter = 0.0), max_keys = 3)]
     #[takes(key)]
     async fn an_open_key_is_kept_until_a_window_after_its_break(subject: Subject) {
         let circuit = subject.circuit();

@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use resilience::StopReason;
-use tests::{Subject, TRANSIENT, both, ms, secs};
+use tests::{FATAL, Subject, TRANSIENT, both, ms};
 use tokio::time::sleep;
 
 /// The attempts that this many failing calls make, one call after the other.
@@ -28,14 +28,14 @@ both!(
 
     #[policy(retry)]
     async fn a_lasting_outage_averages_one_attempt_and_a_fifth_per_call(subject: Subject) {
-        subject.calls(100, Err(TRANSIENT)).await;
+        subject.calls(3_000, Err(TRANSIENT)).await;
         assert_eq!(attempts_of_failures(&subject, 1_000).await, 1_200);
         assert!(subject.counts().retries_stopped_by(StopReason::Budget) >= 1_000);
     }
 
     #[policy(retry(budget = 0.5))]
     async fn the_budget_sets_that_average(subject: Subject) {
-        subject.calls(100, Err(TRANSIENT)).await;
+        subject.calls(1_000, Err(TRANSIENT)).await;
         assert_eq!(attempts_of_failures(&subject, 1_000).await, 1_500);
     }
 
@@ -53,22 +53,22 @@ both!(
         assert_eq!(subject.counts().budget, Some(98.0));
     }
 
-    #[policy(retry(max = 1))]
-    async fn retries_that_fail_together_leave_a_debt(subject: Subject) {
+    #[policy(retry(max = 1, jitter = 0.0))]
+    async fn calls_that_fail_together_get_ten_retries_and_the_trickle(subject: Subject) {
         join_all((0..300).map(|_| tokio::spawn(subject.call(Err(TRANSIENT))))).await;
-        assert_eq!(subject.counts().budget, Some(-200.0));
-        assert_eq!(attempts_of_failures(&subject, 1).await, 1);
+        assert_eq!((subject.counts().retries, subject.counts().budget), (12, Some(88.0)));
     }
 
-    #[policy(retry(max = 1))]
+    #[policy(retry(budget = 0.001))]
     async fn it_refills_after_a_minute_without_a_failure(subject: Subject) {
-        join_all((0..300).map(|_| tokio::spawn(subject.call(Err(TRANSIENT))))).await;
+        subject.calls(34, Err(TRANSIENT)).await;
         for _ in 0..2 {
+            subject.calls(1, Err(FATAL)).await;
             sleep(ms(59_999)).await;
-            assert_eq!(attempts_of_failures(&subject, 1).await, 1);
+            assert!(subject.counts().budget.unwrap() < 1.0);
         }
-        sleep(secs(60)).await;
+        sleep(ms(1)).await;
         assert_eq!(subject.counts().budget, Some(100.0));
-        assert_eq!(attempts_of_failures(&subject, 1).await, 2);
+        assert_eq!(attempts_of_failures(&subject, 1).await, 4);
     }
 );

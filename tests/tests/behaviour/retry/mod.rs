@@ -1,7 +1,10 @@
 //! What is retried, and what the caller gets.
 
 mod backoff;
+mod blips;
 mod budget;
+mod held_back;
+mod outages;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};

@@ -71,11 +71,11 @@ async fn the_slot_and_the_verdict_are_held_until_the_end() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_empty_stream_is_a_success_and_a_permanent_error_is_not_counted() {
+async fn an_empty_stream_and_a_permanent_error_are_answers() {
     let subject = guarded(|p| p.retry(retry()));
     assert_eq!((read(&subject, 0, [(0, Ok(()))]).await.0, held(&subject)), (vec![], (1, 0, 0)));
     assert_eq!(read(&subject, 3, [(0, Ok(())), (0, Err(PERMANENT))]).await.0, [Ok(0), Err(PERMANENT)]);
-    assert_eq!(held(&subject), (1, 0, 0));
+    assert_eq!(held(&subject), (2, 0, 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -153,7 +153,7 @@ async fn the_deadline_covers_the_whole_stream_even_one_that_is_always_ready() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_stream_is_a_probe_until_its_end_and_an_open_circuit_refuses_it_unopened() {
+async fn a_stream_is_a_probe_until_its_first_item_and_an_open_circuit_refuses_it_unopened() {
     for counts in [Counts::Attempts, Counts::Calls] {
         let subject = Subject::build(|p| p.circuit(Circuit::new().consecutive_failures(1).counts(counts)));
         read(&subject, 2, [(0, Ok(())), (0, Err(FATAL))]).await;
@@ -161,9 +161,10 @@ async fn a_stream_is_a_probe_until_its_end_and_an_open_circuit_refuses_it_unopen
         assert_eq!(kind(pin!(subject.policy().stream(|| open(&script, 2))).next().await.unwrap()), CircuitOpen);
         sleep(HOUR).await;
         let mut probe = Box::pin(subject.policy().stream(|| open(&script, 2)));
-        assert_eq!((probe.next().await, subject.state()), (Some(Ok(0)), CircuitState::HalfOpen));
+        assert_eq!((probe.next().await, subject.state()), (Some(Ok(0)), CircuitState::Closed));
+        assert_eq!(subject.call(Ok(())).await, Ok(()));
         drop(probe);
-        assert_eq!(subject.state(), CircuitState::Closed);
+        assert_eq!(subject.window(), (2, 0));
     }
 }
 
