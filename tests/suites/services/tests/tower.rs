@@ -105,11 +105,11 @@ async fn a_policy_that_is_not_idempotent_overrules_the_layer() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_permanent_error_is_neither_retried_nor_counted() {
+async fn a_permanent_error_is_not_retried_and_counts_as_an_answer() {
     let (subject, seen) = (retrying(), Recorder::default());
     let service = PolicyLayer::idempotent(subject.policy().clone()).layer(slow(&seen, Err(PERMANENT)));
     assert_eq!(service.oneshot(7).await, Err(PERMANENT));
-    assert_eq!((seen.take(), subject.window()), (vec![7], (0, 0)));
+    assert_eq!((seen.take(), subject.window()), (vec![7], (1, 0)));
 }
 
 #[tokio::test(start_paused = true)]

@@ -17,6 +17,7 @@ use tower::{Layer, ServiceExt, service_fn};
 
 use crate::{for_inputs, garble, pick};
 
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const CAP: Duration = secs(10);
 const NUMBERS: [&str; 4] = ["1", "1500", "18446744073709551615", "-1"];
 const TIMEOUTS: [&str; 6] = ["99999999H", "99999999M", "2S", "0m", "2000u", "1n"];
@@ -44,11 +45,11 @@ fn policy() -> Policy {
     builder.rate_limit(RateLimit::new().rate(100)).build_in(Registry::new()).unwrap()
 }
 
-/// Whether a hint has paused the policy's rate limit. It must work again within the cap.
+/// Whether a hint has paused the policy's rate limit. It must work again within 5 minutes.
 async fn was_paused(policy: &Policy) -> bool {
     let Err(refused) = call(policy, Ok(())).await else { return false };
     let wait = rejection::<()>(Err(refused)).retry_after().unwrap();
-    assert!(wait <= CAP, "{wait:?}");
+    assert!(wait <= LONGEST_PAUSE, "{wait:?}");
     tokio::time::advance(wait).await;
     call(policy, Ok(())).await.unwrap();
     true

@@ -38,7 +38,7 @@ async fn a_call_passes_through_with_its_metadata_and_counts_as_a_success() {
 #[tokio::test]
 async fn a_status_is_judged_in_the_head_or_in_the_trailers_and_the_call_is_never_repeated() {
     for in_trailers in [false, true] {
-        for (code, counted) in [(Code::Unavailable, (1, 1)), (Code::Internal, (1, 1)), (Code::NotFound, (0, 0))] {
+        for (code, counted) in [(Code::Unavailable, (1, 1)), (Code::Internal, (1, 1)), (Code::NotFound, (1, 0))] {
             let (channel, received) = serve(move || async move {
                 let status = Status::with_details(code, "why", "details".into());
                 if in_trailers { Ok(reply("first")?.chain(stream::iter([Err(status)])).boxed()) } else { Err(status) }
@@ -196,7 +196,7 @@ async fn a_message_that_the_caller_cannot_encode_is_not_the_servers_fault() {
 
 #[tokio::test]
 async fn an_answer_without_a_grpc_status_is_judged_by_its_http_status() {
-    for (http_status, counted) in [(503, (1, 1)), (429, (0, 0)), (404, (0, 0)), (500, (1, 1)), (200, (1, 1))] {
+    for (http_status, counted) in [(503, (1, 1)), (429, (0, 0)), (404, (1, 0)), (500, (1, 1)), (200, (1, 1))] {
         let proxy = service_fn(move |_| ready(http::Response::builder().status(http_status).body(Body::empty())));
         let (subject, port) = (retrying(), Port::new());
         let channel = port.endpoint().connect_lazy();

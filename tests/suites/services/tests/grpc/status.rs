@@ -21,7 +21,7 @@ fn pushed_back(code: Code, value: &str) -> Status {
 
 #[tokio::test]
 async fn every_code_has_its_verdict_in_any_wrapper() {
-    for code in (1..=16).map(Code::from_i32) {
+    for code in (2..=16).map(Code::from_i32) {
         let verdict = match code {
             Code::Unavailable | Code::DeadlineExceeded => Verdict::transient(),
             Code::ResourceExhausted | Code::Aborted => Verdict::conflict(),
@@ -31,6 +31,15 @@ async fn every_code_has_its_verdict_in_any_wrapper() {
         let status = over_the_wire(Status::new(code, "no")).await;
         assert_verdict_survives_wrapping(|| status.clone(), verdict);
     }
+}
+
+#[tokio::test]
+async fn cancelled_is_neither_retried_nor_counted() {
+    let (subject, status) = (retrying(), over_the_wire(Status::cancelled("no")).await);
+    assert_verdict_survives_wrapping(|| status.clone(), status.classify());
+    let call = subject.policy().run(|| ready(Err::<(), _>(status.clone())));
+    assert_eq!(call.fallback(|_| ready(Ok(()))).await.unwrap_err().code(), Code::Cancelled);
+    assert_eq!((subject.counts().attempts, subject.window()), (1, (0, 0)));
 }
 
 #[tokio::test]

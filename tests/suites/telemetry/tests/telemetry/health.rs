@@ -27,20 +27,20 @@ async fn an_open_circuit_degrades_the_service_and_says_since_when_and_why() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_critical_circuit_fails_readiness_only_until_its_break_ends_even_with_no_traffic() {
+async fn a_critical_circuit_is_ready_again_with_no_traffic_when_its_break_ends_or_5_s_later_if_a_probe_has_failed() {
     let registry = Registry::new();
     let policy = fragile(&registry, "db");
     registry.set_critical(["db"]);
-    for _failed_probe in 0..2 {
+    for down_for in [secs(30), secs(35)] {
         calls(&policy, 1, Err(TRANSIENT)).await;
-        advance(secs(30) - ms(1)).await;
+        advance(down_for - ms(1)).await;
         assert_eq!((registry.health().status, registry.health().is_ready()), (Status::NotReady, false));
         advance(ms(1)).await;
         assert_eq!(registry.health().status, Status::Degraded);
         assert_eq!(registry.health().circuits[0].state, CircuitState::Open, "asking must not take the probe");
     }
     let probe = Parked::new(&policy).await;
-    assert_eq!(registry.health().status, Status::Degraded);
+    assert_eq!(registry.health().status, Status::NotReady);
     probe.finish(Ok(())).await.unwrap();
     assert_eq!(registry.health().status, Status::Healthy);
 }
