@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use inventory::{Health, Inventory};
 use reqwest::{Client, StatusCode};
-use resilience::{Circuit, Classify, Policy, Rejection, resilient};
+use resilience::{Classify, Rejection, resilient};
 use timeline::Timeline;
 use tokio::task::JoinSet;
 
@@ -53,11 +53,6 @@ const SCRIPT: [(Health, u32); 4] = [(Health::Healthy, 2), (Health::Flaky, 3), (H
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    // The default window and break of 30 s suit production. A demonstration needs shorter ones.
-    let circuit = Circuit::named("orders").window(Duration::from_secs(3)).open_for(Duration::from_secs(2));
-    Policy::builder("demo").circuit(circuit).build()?;
-    resilience::registry().check()?;
-
     let inventory = Inventory::start().await?;
     INVENTORY_URL.get_or_init(|| inventory.url.clone());
     println!("{CALLS_PER_SECOND} orders a second are fetched from an inventory server at {}\n", inventory.url);

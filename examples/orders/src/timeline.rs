@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use resilience::Event;
+use resilience::{CircuitState, Event};
 
 use crate::inventory::Health;
 
@@ -19,7 +19,10 @@ impl Timeline {
         println!("  time  server   served  retried  failed  refused  server load  circuit");
         let start = Instant::now();
         resilience::registry().on_event(move |event| {
-            if let Event::StateChanged { from, to, cause, .. } = event {
+            // The probes between the two show as the server's load.
+            if let Event::StateChanged { from, to, cause, .. } = event
+                && [*from, *to].contains(&CircuitState::Closed)
+            {
                 let [from, to, cause] = [from.as_str(), to.as_str(), cause.as_str()].map(words);
                 println!("{:5.1}s  -- circuit {from} -> {to} ({cause})", start.elapsed().as_secs_f64());
             }

@@ -7,7 +7,9 @@ fn the_circuit_stays_closed_while_the_server_is_flaky_opens_when_it_hangs_and_cl
     assert!(output.status.success(), "{timeline}");
 
     let mut rest = timeline.as_str();
-    for step in ["healthy", "flaky", "closed", "hung", "closed -> open", "open -> half-open", "half-open -> closed"] {
+    for step in ["healthy", "flaky", "closed", "hung", "closed -> open", "hung", "half-open -> closed"] {
         rest = rest.split_once(step).unwrap_or_else(|| panic!("no `{step}` in its turn:\n{timeline}")).1;
     }
+    assert_eq!(timeline.matches("->").count(), 2, "one outage:\n{timeline}");
+    assert!(rest.matches("healthy").count() >= 4, "it closes within 2 s:\n{timeline}");
 }
