@@ -77,6 +77,7 @@ impl LazyAlarms {
             waker.into_iter().for_each(|waker| alarms.set_first_waker(waker));
             return alarms.first.load(Ordering::Relaxed) == RUNG;
         }
+        #[expect(clippy::needless_late_init, reason = "the waker must be dropped after the lock")]
         let _replaced;
         let (time, stored) = &mut alarms.lock().others[alarm.key as usize];
         _replaced =
@@ -147,6 +148,7 @@ impl Alarms {
     }
 
     fn remove(&self, key: u32) {
+        #[expect(clippy::needless_late_init, reason = "the waker must be dropped after the lock")]
         let _removed;
         let others = &mut self.lock().others;
         _removed = others.remove(key as usize);
