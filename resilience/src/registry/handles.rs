@@ -34,7 +34,8 @@ impl Registry {
     }
 }
 
-/// A circuit in a registry. Forcing or resetting it covers all its keys, future ones included.
+/// A circuit in a registry. Forcing or resetting it covers all its keys, future ones included, and likewise the `Self`
+/// types of a default method or a generic impl that it is named after.
 ///
 /// ```
 /// use resilience::{CircuitState, Policy};
@@ -53,6 +54,11 @@ impl CircuitHandle {
     /// The circuit's name.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// If it is a function's, the names of the circuits of the function's `Self` types.
+    pub(crate) fn type_names(&self) -> Vec<Arc<str>> {
+        self.0.type_names()
     }
 
     /// The state that calls without a key meet.

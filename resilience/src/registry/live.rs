@@ -55,7 +55,18 @@ impl Live {
             }
         }
         for name in &touched.policies {
+            self.tie_to_function(name, model, later);
             self.commit_policy(name, model);
+        }
+    }
+
+    /// What is done by hand to a function's circuit holds for those of its `Self` types.
+    fn tie_to_function(&self, policy: &str, model: &Model, later: &mut Deferred) {
+        let implementor = model.functions(policy).first().and_then(|function| function.implementor.as_ref());
+        if let Some(function) = implementor.and_then(|implementor| self.circuits.get(&implementor.parent))
+            && let Some(of_type) = self.circuits.get(policy)
+        {
+            function.add_type(of_type, |circuit| circuit.take_over_force(&function.unkeyed, later));
         }
     }
 

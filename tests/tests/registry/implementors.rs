@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use futures_util::FutureExt;
 use resilience::testing::isolate;
 use resilience::{CircuitState, Registry, RejectionKind, registry, resilient};
-use tests::{Outcome, TRANSIENT, apply, attempt, kind};
+use tests::{Outcome, TRANSIENT, apply, attempt, kind, secs};
+use tokio::time::sleep;
 
 use crate::value;
 
@@ -157,6 +158,56 @@ async fn a_file_tunes_one_implementor_but_cannot_make_it_repeat_what_is_unsafe()
     assert_eq!(attempts(async |seen| Standby.retried(seen).await).await, 2);
     assert_eq!(attempts(async |seen| Primary.once(seen).await).await, 1);
     assert_eq!(attempts(async |seen| Standby.once(seen).await).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_force_on_the_function_reaches_implementors_old_and_new_until_it_ends() {
+    let _isolation = isolate();
+    let function = registry().circuit(&format!("{HERE}Provider::keyed")).unwrap();
+    let both = async || [Primary.keyed("a", Ok(())).await, Standby.keyed("a", Ok(())).await];
+    assert_eq!(Primary.keyed("a", Ok(())).await, Ok(()));
+    function.force_open_for(secs(60), "drill");
+    sleep(secs(59)).await;
+    assert_eq!(both().await.map(kind), [RejectionKind::CircuitOpen; 2]);
+    sleep(secs(1)).await;
+    assert_eq!(both().await, [Ok(()), Ok(())]);
+
+    assert_eq!(Standby.keyed("a", Err(TRANSIENT)).await, Err(TRANSIENT));
+    function.reset();
+    assert_eq!(both().await, [Ok(()), Ok(())]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_implementor_can_be_let_out_of_its_functions_force_and_a_reload_leaves_it_so() {
+    let _isolation = isolate();
+    registry().circuit(&format!("{HERE}Provider::charge")).unwrap().force_open();
+    assert_eq!(kind(Standby.charge(Ok(())).await), RejectionKind::CircuitOpen);
+    registry().circuit(&name("charge", "Standby")).unwrap().reset();
+    apply(&registry(), "defaults.circuit.probes = 2");
+    assert_eq!(Standby.charge(Ok(())).await, Ok(()));
+    assert_eq!(kind(Primary.charge(Ok(())).await), RejectionKind::CircuitOpen);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trip_of_the_function_gives_implementors_old_and_new_the_same_break() {
+    let isolation = isolate();
+    let both = async || [Primary.charge(Ok(())).await, Standby.charge(Ok(())).await];
+    assert_eq!(Primary.charge(Ok(())).await, Ok(()));
+    isolation.trip(&format!("{HERE}Provider::charge"));
+    sleep(secs(29)).await;
+    assert_eq!(both().await.map(kind), [RejectionKind::CircuitOpen; 2]);
+    sleep(secs(1)).await;
+    assert_eq!(both().await, [Ok(()), Ok(())]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_critical_function_makes_each_implementor_critical() {
+    let _isolation = isolate();
+    registry().set_critical([format!("{HERE}Provider::charge")]);
+    assert_eq!(Primary.charge(Ok(())).await, Ok(()));
+    assert!(registry().health().is_ready());
+    assert_eq!(Standby.charge(Err(TRANSIENT)).await, Err(TRANSIENT));
+    assert!(!registry().health().is_ready());
 }
 
 struct Client<T>(T);

@@ -214,6 +214,21 @@ impl CircuitBreaker {
         self.decide(now, None, later, |machine| machine.open(Cause::Forced, now, &self.context.random));
     }
 
+    /// Joins the force that `other` is under, or the break that a test has started there. It gives the fleet no order.
+    pub fn take_over_force(&self, other: &Self, later: &mut Deferred) {
+        let (force, tripped) = {
+            let machine = &other.locked.lock().machine;
+            let trip = machine.current_outage().filter(|outage| outage.cause == Cause::Forced);
+            (machine.forced.as_deref().cloned(), trip.map(|outage| outage.began))
+        };
+        let now = clock::now();
+        self.decide(now, None, later, |machine| match (force, tripped) {
+            (Some(force), _) => machine.steer(Some(force), now),
+            (None, Some(began)) => machine.open(Cause::Forced, began, &self.context.random),
+            (None, None) => {}
+        });
+    }
+
     pub fn state(&self) -> CircuitState {
         let machine = &self.locked.lock().machine;
         machine.state_at(clock::now)

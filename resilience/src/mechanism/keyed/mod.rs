@@ -9,8 +9,8 @@ mod models;
 mod overflow;
 mod table;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 
 use overflow::Guest;
 use table::{KeyEntry, Place, Table};
@@ -85,8 +85,9 @@ pub(crate) struct Keyed<S: State> {
     table: Table<S>,
     /// The latest. Held while a state is given them, so that older ones never follow. No call takes it.
     settings: Mutex<Arc<S::Settings>>,
-    /// Held throughout [`change_each`](Self::change_each). No call takes it.
-    changing: Mutex<()>,
+    /// If it is a function's, those of the function's `Self` types. Held throughout [`change_each`](Self::change_each).
+    /// No call takes it but a type's first.
+    types: Mutex<Vec<Weak<Self>>>,
 }
 
 const PINNED: usize = 16;
@@ -107,7 +108,7 @@ impl<S: State> Keyed<S> {
             pinned: Default::default(),
             table: Table::new(),
             settings: Mutex::new(settings),
-            changing: Mutex::default(),
+            types: Mutex::default(),
         }
     }
 
@@ -141,10 +142,28 @@ impl<S: State> Keyed<S> {
         self.table.for_each(visit);
     }
 
-    /// Changes every state. Of two such changes, all states get the same one last.
+    /// Changes every state, and those of its types. Of two such changes, all states get the same one last.
     pub fn change_each(&self, mut change: impl FnMut(&S)) {
-        let _changing = self.changing.lock();
+        let types = self.types.lock();
         self.for_each(|_, state| change(state));
+        for of_type in types.iter().filter_map(Weak::upgrade) {
+            let _changing = of_type.types.lock();
+            of_type.for_each(|_, state| change(state));
+        }
+    }
+
+    /// Has later changes reach a type's states too. If that is news, `catch_up` stands in for the earlier ones.
+    pub fn add_type(&self, of_type: &Arc<Self>, mut catch_up: impl FnMut(&S)) {
+        let (mut types, weak) = (self.types.lock(), Arc::downgrade(of_type));
+        if !types.iter().any(|known| known.ptr_eq(&weak)) {
+            types.retain(|known| known.strong_count() > 0);
+            types.push(weak);
+            of_type.change_each(&mut catch_up);
+        }
+    }
+
+    pub fn type_names(&self) -> Vec<Arc<str>> {
+        self.types.lock().iter().filter_map(|of_type| Some(of_type.upgrade()?.name.clone())).collect()
     }
 
     /// The state of a key that has one.

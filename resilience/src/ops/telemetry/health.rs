@@ -94,9 +94,12 @@ impl Registry {
     }
 
     pub(crate) fn health_in(&self, snapshot: &Snapshot) -> Health {
-        let (critical, now) = (self.context().critical().clone(), SystemTime::now());
+        let (mut critical, now) = (self.context().critical().clone(), SystemTime::now());
         let unknown_critical: Vec<String> =
             critical.iter().filter(|name| snapshot.circuit(name).is_none()).cloned().collect();
+        let named = critical.iter().filter_map(|name| self.circuit(name));
+        let of_types: Vec<_> = named.flat_map(|circuit| circuit.type_names()).collect();
+        critical.extend(of_types.iter().map(ToString::to_string));
         let circuits: Vec<CircuitHealth> =
             snapshot.circuits.iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
 
@@ -121,7 +124,8 @@ impl Registry {
     /// Names the circuits without which the service is of no use, in place of any named before.
     ///
     /// One of them makes the service [`NotReady`](Status::NotReady) while it is forced open or in an outage. Readiness
-    /// returns once the circuit is due for a probe and gets none, so that the call that probes can arrive. A name that no circuit has is reported in
+    /// returns once the circuit is due for a probe and gets none, so that the call that probes can arrive. The name of
+    /// a default method or a generic impl covers each of its `Self` types. A name that no circuit has is reported in
     /// [`Health::unknown_critical`].
     pub fn set_critical(&self, circuits: impl IntoIterator<Item = impl Into<String>>) {
         let circuits = circuits.into_iter().map(Into::into).collect();

@@ -163,3 +163,23 @@ async fn forces_and_resets_are_logged_with_their_reason_on_one_line() {
     assert!(logs[0].contains(r#"circuit="orders" state=Closed ttl=120s reason="one\ntwo""#), "{logs:?}");
     assert!(logs[1].contains(r#"resets a circuit circuit="orders" reason="mended""#), "{logs:?}");
 }
+
+#[tokio::test]
+async fn a_force_on_a_generic_method_reaches_its_types_old_and_new() {
+    struct Client<T>(T);
+
+    impl<T> Client<T> {
+        #[resilience::resilient(circuit)]
+        async fn get(&self) -> tests::Outcome {
+            Ok(())
+        }
+    }
+
+    let service = Service::of(resilience::registry());
+    let function = service.get("/circuits").await[0]["name"].as_str().unwrap().replace('<', "%3C").replace('>', "%3E");
+    assert_eq!(Client(1).get().await, Ok(()));
+    service.post(&format!("/circuits/{function}/force"), json!({ "state": "open" })).await.ok();
+    assert_eq!([Client(1).get().await, Client("new").get().await].map(kind), [RejectionKind::CircuitOpen; 2]);
+    service.post(&format!("/circuits/{function}/reset"), json!({})).await.ok();
+    assert_eq!([Client(1).get().await, Client("new").get().await], [Ok(()), Ok(())]);
+}
