@@ -1,25 +1,35 @@
-# Alert rules for Prometheus: list this file under `rule_files`. guides/operating.md explains each.
+# Alert rules for Prometheus 2.42 or later: list this file under `rule_files`. guides/operating.md explains each.
 groups:
   - name: resilience
     rules:
-      # A probe makes the circuit half-open for a moment, which must not restart the wait.
+      # A probe makes the circuit half-open for a moment, which must not restart the wait. A circuit that nothing calls
+      # never closes, but is no longer down.
       - alert: ResilienceCircuitOpen
-        expr: sum without (state) (resilience_circuit_state{state=~"open|half_open"}) == 1
+        expr: |
+          sum without (state) (resilience_circuit_state{state=~"open|half_open"}) == 1
+            and max_over_time(resilience_circuit_down[5m]) == 1
         for: 2m
+        keep_firing_for: 2m
         labels: { severity: warning }
         annotations:
           summary: "Circuit {{ $labels.name }} has not closed for 2 minutes"
 
       # The reqwest middleware gives each origin a key, so its outages show here.
       - alert: ResilienceKeysOpen
-        expr: sum without (state) (resilience_circuit_keys{state=~"open|half_open"}) > 0
+        expr: |
+          sum without (state) (resilience_circuit_keys{state=~"open|half_open"}) > 0
+            and max_over_time(resilience_circuit_keys_down[1m]) > 0
         for: 2m
+        keep_firing_for: 5m
         labels: { severity: warning }
         annotations:
           summary: "Circuit {{ $labels.name }} has had open keys for 2 minutes"
 
+      # Most short outages fall between two scrapes, and one restart can make several. `increase` extrapolates, so 1.5
+      # means two.
       - alert: ResilienceCircuitFlapping
-        expr: changes(resilience_circuit_state{state="closed"}[15m]) >= 6
+        expr: increase(resilience_circuit_outages_total[5m]) > 1.5
+        for: 15m
         labels: { severity: warning }
         annotations:
           summary: "Circuit {{ $labels.name }} keeps opening and closing"

@@ -60,7 +60,7 @@ pub enum Cause {
     SlowCalls,
     /// The break ended, and a probe was admitted.
     BreakEnded,
-    /// A probe failed or was slow.
+    /// A probe failed or was slow, or a failure followed the permanent error that had closed it.
     ProbeFailed,
     /// Every probe succeeded, or an attempt that had stalled was answered.
     ProbesSucceeded,
@@ -177,8 +177,14 @@ impl Event {
 
     /// Whether it is a step within an outage, of which there can be several a second.
     pub(crate) fn is_probing(&self) -> bool {
-        matches!(self, Self::StateChanged { cause: Cause::BreakEnded | Cause::ProbeFailed, .. })
-            || matches!(self, Self::StateChanged { from: CircuitState::HalfOpen, cause: Cause::Fleet, .. })
+        use CircuitState::{HalfOpen, Open};
+        matches!(self, Self::StateChanged { from: Open | HalfOpen, to: Open | HalfOpen, .. })
+    }
+
+    /// A circuit that reopens after a doubtful recovery goes on with its last outage.
+    pub(crate) fn begins_outage(&self) -> bool {
+        use CircuitState::{Closed, Open};
+        matches!(self, Self::StateChanged { from: Closed, to: Open, cause, .. } if *cause != Cause::ProbeFailed)
     }
 
     /// What happens once per refused call is `TRACE`, so that an open circuit floods no log.
@@ -188,7 +194,7 @@ impl Event {
             Self::Retry { policy, attempt, wait } => debug!(?policy, attempt, ?wait, "retrying"),
             Self::Hedge { policy, attempt } => debug!(?policy, attempt, "hedging"),
             Self::StateChanged { circuit, from, to, cause, keyed } => {
-                let alarming = matches!(to, CircuitState::Open | CircuitState::ForcedOpen);
+                let alarming = self.begins_outage() || *to == CircuitState::ForcedOpen;
                 // Keys are many, so of each only the start and the end of an outage stand out.
                 let is_edge =
                     (*from, *to) == (CircuitState::Closed, CircuitState::Open) || *cause == Cause::ProbesSucceeded;

@@ -15,7 +15,7 @@ pub enum RejectionKind {
     BulkheadFull,
     /// The rate limit lacks the tokens.
     RateLimited,
-    /// The attempt ran past its `timeout`.
+    /// The attempt ran past its `timeout`, or had stalled and was cut short.
     TimedOut,
     /// The call ran past its `deadline`.
     DeadlineExceeded,

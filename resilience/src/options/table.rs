@@ -234,8 +234,8 @@ group! {
     Http => HttpSettings {
         /// The statuses that are retried. Default: 408, 429, and 5xx but 501 and 505.
         retry_statuses(&'static [u16]) -> Arc<[u16]>, Kind::Statuses, Derived(|_| server_errors_and(&[408, 429]));
-        /// The statuses that count against the circuit; other 4xx and 5xx are not counted. Default: 5xx but 501 and
-        /// 505.
+        /// The statuses that count against the circuit; 408, 429 and other such 5xx are not counted, and the rest are
+        /// answers. Default: 5xx but 501 and 505.
         failure_statuses(&'static [u16]) -> Arc<[u16]>, Kind::Statuses, Derived(|_| server_errors_and(&[]));
         /// The methods that are safe to send twice. Default: GET, HEAD, OPTIONS and TRACE.
         retry_methods(&'static [&'static str]) -> Arc<[String]>, Kind::Methods,

@@ -8,7 +8,7 @@ use crate::base::event::{Cause, CircuitState};
 use crate::base::rejection::RejectionKind;
 use crate::engine::PlanCell;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
-use crate::mechanism::circuit::CircuitBreaker;
+use crate::mechanism::circuit::{CircuitBreaker, Status};
 use crate::mechanism::counters::{Counter, StopReason, Totals};
 use crate::mechanism::keyed::Keyed;
 use crate::mechanism::latency::Latency;
@@ -114,6 +114,8 @@ pub struct CircuitSnapshot {
     pub slow: u64,
     /// How often its state has changed.
     pub state_changes: u64,
+    /// How often it has opened. The breaks of one outage count once.
+    pub outages: u64,
     /// The keys that have a circuit of their own.
     pub keys: u64,
     /// Those of them that are forced open, in their break, or between the breaks of an outage.
@@ -121,8 +123,12 @@ pub struct CircuitSnapshot {
     /// Whether it is in step with the fleet, and not on its own counts. `None` unless it is `shared`.
     pub in_sync: Option<bool>,
     keys_by_state: [u64; CircuitState::ALL.len()],
-    /// It is refusing, or between the breaks of an outage.
+    /// With these two, a circuit is half-open from the end of its break, though no call has come.
+    pub(crate) state_by_clock: CircuitState,
+    pub(crate) keys_by_clock: [u64; CircuitState::ALL.len()],
+    /// It is forced open, in its break, or between the breaks of an outage.
     pub(crate) is_down: bool,
+    pub(crate) only_observes: bool,
 }
 
 /// A bulkhead, with all its keys.
@@ -268,11 +274,14 @@ impl CircuitSnapshot {
         let status = keyed.unkeyed.status(now);
         let force = status.force.as_ref();
         let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
+        let mut keys_by_clock = keys_by_state;
         keyed.for_each(|key, circuit| {
             if key.is_some() {
                 let state = circuit.state();
+                let status = (state != CircuitState::Closed).then(|| circuit.status(clock::now()));
                 keys_by_state[state as usize] += 1;
-                keys_in_break += u64::from(state != CircuitState::Closed && circuit.status(clock::now()).is_down);
+                keys_by_clock[status.as_ref().map_or(state, Status::state_by_clock) as usize] += 1;
+                keys_in_break += u64::from(status.is_some_and(|status| status.is_down));
             }
         });
         Self {
@@ -284,23 +293,20 @@ impl CircuitSnapshot {
             force_left: force.and_then(|force| Some(force.ends?.since(now))),
             force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
             refusing: keyed.unkeyed.is_open() && status.retry_after != Some(Duration::ZERO),
-            is_down: status.is_down && !keyed.unkeyed.refuses_nothing(),
+            is_down: status.is_down,
+            only_observes: keyed.unkeyed.refuses_nothing(),
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
             state_changes: status.changes,
+            outages: status.outages,
             keys: keys_by_state.iter().sum(),
             keys_in_break,
             in_sync: status.in_sync,
             keys_by_state,
+            state_by_clock: status.state_by_clock(),
+            keys_by_clock,
         }
-    }
-
-    /// Its state, but half-open from the moment that the next call would be a probe.
-    #[cfg(any(feature = "metrics", feature = "opentelemetry", feature = "prometheus"))]
-    pub(crate) fn state_by_clock(&self) -> CircuitState {
-        let is_due = self.state == CircuitState::Open && self.retry_after == Some(Duration::ZERO);
-        if is_due { CircuitState::HalfOpen } else { self.state }
     }
 
     /// The keys whose circuit is in this state.

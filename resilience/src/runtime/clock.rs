@@ -42,6 +42,11 @@ impl Time {
         span.map(|span| self + span)
     }
 
+    #[cfg(feature = "redis")]
+    pub(crate) fn before(self, span: Duration) -> Self {
+        Self::from_nanos(self.as_nanos().saturating_sub(nanos(span)))
+    }
+
     pub(crate) fn instant(self) -> Instant {
         let (time, instant) = *EPOCH;
         if self >= time { instant + self.since(time) } else { instant - time.since(self) }

@@ -3,15 +3,23 @@ rule_files: [../../../docs/prometheus-alerts.yml]
 evaluation_interval: 1m
 
 tests:
-  - name: an outage alerts through its probes and a blip does not
+  - name: an outage alerts steadily through its probes and a false recovery, and a blip or a force does not
     interval: 1m
     input_series:
       - series: 'resilience_circuit_state{name="db",state="open"}'
-        values: 0 1 0 1 1 0
+        values: 0 1 0 1 0 0 1 0x4
       - series: 'resilience_circuit_state{name="db",state="half_open"}'
-        values: 0 0 1 0 0 0
+        values: 0 0 1 0 1 0 0 0x4
+      - series: 'resilience_circuit_down{name="db"}'
+        values: 0 1 1 1 1 0 1 0x4
       - series: 'resilience_circuit_state{name="blip",state="open"}'
-        values: 0 0 1 1 0 0
+        values: 0 0 1 1 0x7
+      - series: 'resilience_circuit_down{name="blip"}'
+        values: 0 0 1 1 0x7
+      - series: 'resilience_circuit_state{name="forced",state="open"}'
+        values: 0x11
+      - series: 'resilience_circuit_down{name="forced"}'
+        values: 1x11
     alert_rule_test:
       - { alertname: ResilienceCircuitOpen, eval_time: 2m, exp_alerts: [] }
       - alertname: ResilienceCircuitOpen
@@ -19,36 +27,93 @@ tests:
         exp_alerts:
           - exp_labels: { name: db, severity: warning }
             exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
-      - { alertname: ResilienceCircuitOpen, eval_time: 5m, exp_alerts: [] }
+      - alertname: ResilienceCircuitOpen
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
+      - alertname: ResilienceCircuitOpen
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
+      - { alertname: ResilienceCircuitOpen, eval_time: 10m, exp_alerts: [] }
 
-  - name: an open key alerts and closed ones do not
+  - name: an outage with a call every few minutes alerts steadily, and stops once nothing calls
+    interval: 1m
+    input_series:
+      - series: 'resilience_circuit_state{name="db",state="open"}'
+        values: 1 0 0 0 1 0 0 0 1 0x20
+      - series: 'resilience_circuit_state{name="db",state="half_open"}'
+        values: 0 1 1 1 0 1 1 1 0 1x20
+      - series: 'resilience_circuit_down{name="db"}'
+        values: 1 0 0 0 1 0 0 0 1 0x20
+    alert_rule_test:
+      - alertname: ResilienceCircuitOpen
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
+      - alertname: ResilienceCircuitOpen
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
+      - alertname: ResilienceCircuitOpen
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db has not closed for 2 minutes" }
+      - { alertname: ResilienceCircuitOpen, eval_time: 17m, exp_alerts: [] }
+
+  - name: a key that is down alerts, but not for ever once it is idle, and not for the blip of another
     interval: 1m
     input_series:
       - series: 'resilience_circuit_keys{name="api",state="open"}'
-        values: 0 1 1 1 0
-      - series: 'resilience_circuit_keys{name="api",state="closed"}'
-        values: 5 4 4 4 5
+        values: 0 1 0 1 0x20
+      - series: 'resilience_circuit_keys{name="api",state="half_open"}'
+        values: 0 0 1 0 1x20
+      - series: 'resilience_circuit_keys_down{name="api"}'
+        values: 0 1 1 1 0x10 1 0x8
     alert_rule_test:
+      - { alertname: ResilienceKeysOpen, eval_time: 2m, exp_alerts: [] }
       - alertname: ResilienceKeysOpen
         eval_time: 3m
         exp_alerts:
           - exp_labels: { name: api, severity: warning }
             exp_annotations: { summary: "Circuit api has had open keys for 2 minutes" }
-      - { alertname: ResilienceKeysOpen, eval_time: 4m, exp_alerts: [] }
-
-  - name: three outages in a row are flapping and one is not
-    interval: 1m
-    input_series:
-      - series: 'resilience_circuit_state{name="db",state="closed"}'
-        values: 1 0 1 0 1 0 1
-      - series: 'resilience_circuit_state{name="once",state="closed"}'
-        values: 1 0 0 0 0 0 1
-    alert_rule_test:
-      - { alertname: ResilienceCircuitFlapping, eval_time: 5m, exp_alerts: [] }
-      - alertname: ResilienceCircuitFlapping
+      - alertname: ResilienceKeysOpen
         eval_time: 6m
         exp_alerts:
-          - exp_labels: { name: db, state: closed, severity: warning }
+          - exp_labels: { name: api, severity: warning }
+            exp_annotations: { summary: "Circuit api has had open keys for 2 minutes" }
+      - { alertname: ResilienceKeysOpen, eval_time: 12m, exp_alerts: [] }
+      - { alertname: ResilienceKeysOpen, eval_time: 16m, exp_alerts: [] }
+      - { alertname: ResilienceKeysOpen, eval_time: 17m, exp_alerts: [] }
+
+  - name: outages that keep coming are flapping; a long one, a ragged restart and one every few minutes are not
+    interval: 1m
+    input_series:
+      - series: 'resilience_circuit_outages_total{name="db"}'
+        values: 0+1x30
+      - series: 'resilience_circuit_outages_total{name="long"}'
+        values: 0 1x29
+      - series: 'resilience_circuit_outages_total{name="restart"}'
+        values: 0 12 20x28
+      - series: 'resilience_circuit_outages_total{name="blips"}'
+        values: 0 1x3 2x3 3x3 4x3 5x3 6x3 7x3
+    alert_rule_test:
+      - { alertname: ResilienceCircuitFlapping, eval_time: 5m, exp_alerts: [] }
+      - { alertname: ResilienceCircuitFlapping, eval_time: 15m, exp_alerts: [] }
+      - alertname: ResilienceCircuitFlapping
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
+            exp_annotations: { summary: "Circuit db keeps opening and closing" }
+      - alertname: ResilienceCircuitFlapping
+        eval_time: 28m
+        exp_alerts:
+          - exp_labels: { name: db, severity: warning }
             exp_annotations: { summary: "Circuit db keeps opening and closing" }
 
   - name: a force alerts only after an hour

@@ -25,6 +25,7 @@ inventory::submit!(Known(Known::judge::<Status>));
 /// | `Unavailable`, `DeadlineExceeded`, tonic's own timeout, a connection that fails or breaks | transient |
 /// | `ResourceExhausted`, `Aborted` | conflict |
 /// | `Internal`, `Unknown`, `DataLoss` | fatal |
+/// | any other `Cancelled` | as permanent, but not counted |
 /// | any other error | permanent |
 ///
 /// `grpc-retry-pushback-ms` is a hint; one that is negative or unreadable forbids a retry.

@@ -122,7 +122,7 @@ impl Verdict {
     }
 
     /// Whether it counts against the circuit: it is [`transient`](Self::transient) or [`fatal`](Self::fatal). A
-    /// [`permanent`](Self::permanent) error or a [`conflict`](Self::conflict) is neither a success nor a failure.
+    /// [`permanent`](Self::permanent) error is an answer, and a [`conflict`](Self::conflict) is not counted.
     pub const fn is_failure(self) -> bool {
         matches!(self.health(), Health::Failure)
     }

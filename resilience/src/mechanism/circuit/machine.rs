@@ -423,19 +423,20 @@ impl Machine {
 
     /// Whether it refuses calls, or would if they came: between short breaks it is no better than during them.
     pub fn is_down(&self, now: Time) -> bool {
-        let next_probe = match &self.phase {
-            Phase::HalfOpen { running, passed: 0 } => {
-                running.last().map_or(self.since, |last| last.1 + self.base_break())
+        let pause_ends = self.pause().map_or(Time::MIN, |pause| pause.end);
+        let Some(outage) = self.current_outage() else { return now < pause_ends };
+        let (next_probe, has_hung) = match self.phase {
+            Phase::HalfOpen { passed: 0, .. } => {
+                (outage.latest_step() + self.base_break(), outage.latest_step() >= self.since + self.base_break())
             }
-            _ => self.pause().map_or(Time::MIN, |pause| pause.end),
+            _ => (pause_ends, false),
         };
-        let stays_down = |outage: &Outage| {
-            (self.settings.open_for.is_none() && outage.cause != Cause::Forced) || outage.failed_probes > 0
-        };
-        if self.current_outage().is_some_and(stays_down) {
-            now < next_probe + STAYS_DOWN_FOR
+        let follows_outage = self.settings.open_for.is_none() && outage.cause != Cause::Forced;
+        if follows_outage || outage.failed_probes > 0 || has_hung {
+            let fleet_break = self.peers.as_ref().and_then(|peers| peers.fleet_break);
+            now < fleet_break.map_or(next_probe, |fleet| fleet.busy_until.max(next_probe)) + STAYS_DOWN_FOR
         } else {
-            self.pause().is_some_and(|pause| now < pause.end)
+            now < pause_ends
         }
     }
 

@@ -60,6 +60,7 @@ struct Locked {
     /// The stripes that count for this epoch.
     enrolled: StripeSet,
     changes: u64,
+    outages: u64,
 }
 
 /// A circuit at one moment.
@@ -73,8 +74,17 @@ pub(crate) struct Status {
     pub force: Option<Force>,
     pub window: Totals,
     pub changes: u64,
+    pub outages: u64,
     /// `None` unless it is shared.
     pub in_sync: Option<bool>,
+}
+
+impl Status {
+    /// Its state, but half-open from the moment that the next call would be a probe.
+    pub fn state_by_clock(&self) -> CircuitState {
+        let is_due = self.state == CircuitState::Open && self.retry_after == Some(Duration::ZERO);
+        if is_due { CircuitState::HalfOpen } else { self.state }
+    }
 }
 
 impl CircuitBreaker {
@@ -86,7 +96,7 @@ impl CircuitBreaker {
             slow_after: AtomicU64::new(0),
             refusals_that_matter: AtomicU64::new(0),
             counts: StripeCounts::new(narrow),
-            locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0 }),
+            locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0, outages: 0 }),
             name: name.clone(),
             keyed: false,
             context: context.clone(),
@@ -239,7 +249,7 @@ impl CircuitBreaker {
         if self.locked.lock().machine.force_has_ended(now) {
             self.decide(now, None, &mut Deferred::default(), |_| ());
         }
-        let Locked { machine, enrolled, changes } = &mut *self.locked.lock();
+        let Locked { machine, enrolled, changes, outages } = &mut *self.locked.lock();
         machine.add_successes(self.counts.collect(*enrolled));
         Status {
             state: machine.state(),
@@ -250,6 +260,7 @@ impl CircuitBreaker {
             force: machine.forced.as_deref().cloned(),
             window: machine.totals_at(now),
             changes: *changes,
+            outages: *outages,
             in_sync: machine.peers.as_ref().map(|peers| peers.is_in_sync(now)),
         }
     }
@@ -263,7 +274,7 @@ impl CircuitBreaker {
         step: impl FnOnce(&mut Machine) -> R,
     ) -> R {
         let mut locked = self.locked.lock();
-        let Locked { machine, enrolled, changes } = &mut *locked;
+        let Locked { machine, enrolled, changes, outages } = &mut *locked;
         let (from, epoch) = (machine.state(), machine.epoch);
         machine.catch_up(self.counts.collect(*enrolled), now);
         self.collect_refusals(machine);
@@ -284,6 +295,7 @@ impl CircuitBreaker {
         if from != to {
             *changes += 1;
             let event = Event::StateChanged { circuit: self.name.clone(), from, to, cause, keyed: self.keyed };
+            *outages += u64::from(event.begins_outage());
             let context = self.context.clone();
             later.push(move || context.events.emit(&event));
         }

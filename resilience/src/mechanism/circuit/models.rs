@@ -238,12 +238,16 @@ fn a_successful_call_goes_through_while_another_thread_holds_the_lock() {
     }
 }
 
+fn fleet_is_open(ends: Time, permit: Time) -> peers::News {
+    peers::News::Open(peers::FleetBreak { ends, busy_until: ends, failed_probes: 0, refused: 0, permit })
+}
+
 #[test]
 fn a_probe_that_fails_as_news_comes_is_reported_until_the_fleet_has_answered_it_and_no_longer() {
     loom::model(|| {
         let model = Model::due_for_a_probe();
         model.breaker.configure(&Arc::new(CircuitSettings { shared: true, ..settings() }), &mut Deferred::default());
-        let news = || peers::News::Open(peers::FleetBreak { ends: Time::MIN, failed_probes: 0, permit: Time::MAX });
+        let news = || fleet_is_open(Time::MIN, Time::MAX);
         let (probe, earlier) = (model.admit().unwrap(), model.breaker.report().unwrap());
         let fail = move |model: &Model| model.record(probe, Health::Failure, THERE);
         model.race(fail, |model| model.breaker.follow(&earlier, news(), Time::MAX));
@@ -262,7 +266,7 @@ fn the_jitter_of_a_fleets_break_is_drawn_from_the_registrys_generator() {
         let context = Arc::new(RegistryContext { random: seeded(), ..RegistryContext::default() });
         let settings = Arc::new(CircuitSettings { shared: true, open_jitter: 1.0, ..settings() });
         let breaker = CircuitBreaker::create(&"model".into(), Machine::new(settings, None, now), false, &context);
-        let news = peers::News::Open(peers::FleetBreak { ends: now + DAY, failed_probes: 0, permit: Time::MIN });
+        let news = fleet_is_open(now + DAY, Time::MIN);
         assert!(breaker.follow(&breaker.report().unwrap(), news, Time::MIN));
 
         // Out of touch, an instance waits for its jitter before it probes.

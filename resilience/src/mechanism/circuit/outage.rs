@@ -16,7 +16,7 @@ pub(super) struct Outage {
     /// Why the circuit first opened.
     pub cause: Cause,
     pub failed_probes: u32,
-    refused: u64,
+    pub refused: u64,
     /// The calls that had been refused when the latest break began.
     refused_earlier: u64,
     /// The outage's age then.
@@ -32,6 +32,11 @@ impl Outage {
 
     pub fn begin_break(&mut self, luck: f64, now: Time) {
         (self.age, self.luck, self.refused_earlier) = (now.since(self.began), luck, self.refused);
+    }
+
+    /// When the latest break or probe began.
+    pub fn latest_step(&self) -> Time {
+        self.began + self.age
     }
 
     pub fn add_refusals(&mut self, refusals: u64) {

@@ -4,6 +4,7 @@
 //! fleet's, after which only the instance with a permit may probe. Out of touch, it probes without one.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::machine::{Force, Machine};
 use super::{CircuitBreaker, Totals};
@@ -20,6 +21,8 @@ pub(super) struct Peers {
     pub fleet_break: Option<FleetBreak>,
     /// Never reset, so that a report shows whether any have come since the last.
     pub successes: u64,
+    /// The calls that the whole fleet has refused in its present outage.
+    refused: u64,
     /// Without news by then, the instance is on its own.
     lapses: Option<Time>,
     /// Whether a call would have been a probe, but for a permit.
@@ -32,7 +35,10 @@ pub(super) struct Peers {
 #[derive(Clone, Copy)]
 pub(crate) struct FleetBreak {
     pub ends: Time,
+    /// Its end, or after that the last time that any instance had a probe out.
+    pub busy_until: Time,
     pub failed_probes: u32,
+    pub refused: u64,
     /// This instance may start probes until then.
     pub permit: Time,
 }
@@ -51,8 +57,14 @@ pub(crate) struct Report {
     pub successes: u64,
     /// The failures since the last success.
     pub streak: u32,
-    /// `open_for`, or the break that follows the outage as this instance sees it.
-    pub base_break: std::time::Duration,
+    /// Those of them that were not the first of their call.
+    pub repeats: u32,
+    /// `open_for`, or the break that follows the outage, given what the whole fleet has refused.
+    pub base_break: Duration,
+    /// These three are of its outage, which a recovery that is in doubt does not end.
+    pub outage_age: Option<Duration>,
+    pub refused: u64,
+    pub failed_probes: u32,
     /// Whether it is open or half-open, and not because the fleet is.
     pub own_open: bool,
     pub wants_probe: bool,
@@ -65,8 +77,10 @@ pub(crate) struct Report {
 /// What the fleet's state means for this instance.
 pub(crate) enum News {
     Open(FleetBreak),
-    /// A probe has ended the break that this instance knew of.
-    Recovered,
+    /// A probe has ended the break that this instance knew of. It is in doubt if a permanent error did that.
+    Recovered {
+        in_doubt: bool,
+    },
     Closed,
 }
 
@@ -76,7 +90,7 @@ impl Peers {
     }
 
     /// Whether a probe may start, now that the break is over. Out of touch, each instance waits for its `jitter`.
-    pub fn may_probe(&mut self, now: Time, jitter: std::time::Duration) -> bool {
+    pub fn may_probe(&mut self, now: Time, jitter: Duration) -> bool {
         let Some(fleet_break) = self.fleet_break else { return true };
         let may = if self.is_in_sync(now) { now < fleet_break.permit } else { now >= fleet_break.ends + jitter };
         self.wants_probe |= !may;
@@ -87,18 +101,24 @@ impl Peers {
 impl CircuitBreaker {
     /// `None` unless the circuit is shared.
     pub fn report(&self) -> Option<Report> {
-        self.decide(clock::now(), None, &mut Deferred::default(), |machine| {
+        let now = clock::now();
+        self.decide(now, None, &mut Deferred::default(), |machine| {
             let (state, window, min_calls) = (machine.state(), machine.totals(), machine.min_calls());
-            let base_break = machine.base_break();
+            let base_break = machine.fleet_base_break();
             let peers = machine.peers.as_mut()?;
             let forced = matches!(state, CircuitState::ForcedOpen | CircuitState::ForcedClosed);
+            let (streak, outage) = (machine.streak.filter(|_| !forced), machine.outage.as_deref());
             Some(Report {
                 settings: machine.settings.clone(),
                 min_calls,
                 window: if forced { Totals::default() } else { window },
                 successes: peers.successes,
-                streak: machine.streak.filter(|_| !forced).map_or(0, |streak| streak.failures),
+                streak: streak.map_or(0, |streak| streak.failures),
+                repeats: streak.map_or(0, |streak| streak.failures - streak.calls),
                 base_break,
+                outage_age: outage.map(|outage| now.since(outage.began)),
+                refused: outage.map_or(0, |outage| outage.refused),
+                failed_probes: outage.map_or(0, |outage| outage.failed_probes),
                 own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.fleet_break.is_none(),
                 wants_probe: std::mem::take(&mut peers.wants_probe),
                 probing: state == CircuitState::HalfOpen,
@@ -119,6 +139,7 @@ impl CircuitBreaker {
         self.decide(now, None, &mut Deferred::default(), |machine| {
             let Some(peers) = &mut machine.peers else { return false };
             peers.lapses = Some(lapses);
+            peers.refused = if let News::Open(fleet_break) = &news { fleet_break.refused } else { 0 };
             let current = machine.epoch == report.epoch;
             if current {
                 machine.follow(news, now, &self.context.random);
@@ -137,9 +158,9 @@ impl CircuitBreaker {
     }
 
     /// Carries out an order that was given elsewhere, unless there is a newer one from here.
-    pub fn obey(&self, force: Option<Force>) {
+    pub fn obey(&self, force: Option<Force>, later: &mut Deferred) {
         let now = clock::now();
-        self.decide(now, None, &mut Deferred::default(), |machine| {
+        self.decide(now, None, later, |machine| {
             if machine.peers.as_ref().is_some_and(|peers| peers.order.is_none()) {
                 machine.steer(force, now);
             }
@@ -148,18 +169,30 @@ impl CircuitBreaker {
 }
 
 impl Machine {
+    fn fleet_base_break(&self) -> Duration {
+        let (Some(outage), Some(peers)) = (self.outage.as_deref(), &self.peers) else { return self.base_break() };
+        let mut pooled = outage.clone();
+        pooled.refused = pooled.refused.max(peers.refused);
+        pooled.base_break(&self.settings)
+    }
+
     fn follow(&mut self, news: News, now: Time, random: &Random) {
         match (news, self.state()) {
             (_, CircuitState::ForcedOpen | CircuitState::ForcedClosed) => {}
             (News::Open(fleet_break), state) => {
                 if state == CircuitState::Closed || (state == CircuitState::HalfOpen && now < fleet_break.ends) {
-                    self.open(Cause::Fleet, now, random);
+                    let was_in_doubt = state == CircuitState::Closed && self.outage.is_some();
+                    self.open(if was_in_doubt { Cause::ProbeFailed } else { Cause::Fleet }, now, random);
                 }
                 self.outage.iter_mut().for_each(|outage| outage.failed_probes = fleet_break.failed_probes);
                 self.peers.iter_mut().for_each(|peers| peers.fleet_break = Some(fleet_break));
             }
-            (News::Recovered, CircuitState::Open | CircuitState::HalfOpen) => self.recover(now),
-            (News::Recovered | News::Closed, _) => {}
+            (News::Recovered { in_doubt }, CircuitState::Open | CircuitState::HalfOpen) => {
+                let outage = self.outage.take().filter(|_| in_doubt);
+                self.recover(now);
+                self.outage = outage;
+            }
+            (News::Recovered { .. } | News::Closed, _) => {}
         }
     }
 }

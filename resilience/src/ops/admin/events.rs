@@ -8,7 +8,7 @@ use axum::Json;
 use serde_json::{Value, json};
 
 use super::{Admin, State, overrides};
-use crate::base::event::Event;
+use crate::base::event::{Event, Interest};
 use crate::ops::telemetry::{EventStream, Record};
 use crate::registry::Registry;
 use crate::registry::{Ended, Ending};
@@ -21,7 +21,9 @@ pub(super) struct Recent(Mutex<(EventStream, [VecDeque<Record>; 2])>);
 
 impl Recent {
     pub fn new(registry: &Registry) -> Self {
-        Self(Mutex::new((registry.changes(), Default::default())))
+        // A minute of probes would push out the opening that explains them.
+        let stream = EventStream::new(registry.context(), Interest::Changes, |event| !event.is_probing());
+        Self(Mutex::new((stream, Default::default())))
     }
 
     fn records(&self) -> Vec<Record> {

@@ -23,6 +23,7 @@ pub(super) async fn health(admin: State, headers: HeaderMap) -> (StatusCode, Jso
     if admin.authorize(&headers).is_ok() {
         report["circuits"] = health.circuits.iter().map(circuit_health).collect();
         report["unknown_critical"] = json!(health.unknown_critical);
+        report["stuck_bulkheads"] = json!(health.stuck_bulkheads);
         report["redis_reachable"] = health.redis_reachable.into();
         report["reload_failed"] = health.reload_failed.into();
     }
@@ -85,8 +86,8 @@ fn policy(policy: &PolicySnapshot) -> Value {
     })
 }
 
-fn bulkhead(BulkheadSnapshot { name, limit, in_flight, queued, keys, .. }: &BulkheadSnapshot) -> Value {
-    json!({ "name": name, "limit": limit, "in_flight": in_flight, "queued": queued, "keys": keys })
+fn bulkhead(BulkheadSnapshot { name, limit, in_flight, queued, keys, stuck }: &BulkheadSnapshot) -> Value {
+    json!({ "name": name, "limit": limit, "in_flight": in_flight, "queued": queued, "keys": keys, "stuck": stuck })
 }
 
 fn rate_limit(RateLimitSnapshot { name, tokens, queued, keys, in_sync, .. }: &RateLimitSnapshot) -> Value {

@@ -2,11 +2,16 @@
 --
 -- Each change of state starts an epoch, and each operator's order has a stamp; both are times, so the greater is the
 -- newer. An instance repeats the last that it knows of each, which restores them if Redis has lost them.
+--
+-- Instances of version 0.1.0 run their own script on the same hash. It keeps the fields that it does not know, but does
+-- not bring them up to date, so each of those may be missing or left from an earlier outage.
 
 -- A lease lasts at least this long, and ends this long after its holder's last report.
 local LEASE = 1500
 -- A holder's own permit ends this much before its lease, so that a probe is reported before the lease can move.
 local MARGIN = 600
+-- How long an instance that wants to probe waits for another's turn. A young outage is worth no more than two exchanges.
+local TURN = report.follows == 1 and math.min(math.max(400, report.outage_age / 20), LEASE) or LEASE
 
 if is_new then
   state.epoch, state.open, state.break_ends, state.failed_probes, state.streak = 0, 0, 0, 0, 0
@@ -18,11 +23,6 @@ sweep(function() end)
 local function turn(epoch, open, break_ends, failed_probes)
   state.epoch, state.open, state.break_ends, state.failed_probes = epoch, open, break_ends, failed_probes
   state.sums, state.streak, state.lease, state.last_prober = {}, 0, nil, nil
-end
-
-local function start_break(failed_probes)
-  local length = math.min(report.open_for * 2 ^ failed_probes, report.max_open_for)
-  turn(math.max(now, state.epoch + 1), 1, now + length, failed_probes)
 end
 
 if report.epoch > state.epoch then
@@ -45,6 +45,8 @@ local member = {
   epoch = report.epoch,
   successes = report.successes,
   streak = report.streak,
+  repeats = report.repeats,
+  began_break = previous and previous.began_break or nil,
   asked_at = previous and previous.asked_at or nil,
   parts = {
     calls = calls,
@@ -52,6 +54,8 @@ local member = {
     slow = slow,
     voters = vote(calls > 0),
     open = vote(false),
+    -- Its last call failed, too long ago for the window. That is a vote only on a run of failures.
+    failed_earlier = calls == 0 and report.streak > 0 and report.own_open == 0 and 1 or nil,
     any_failure = vote(failures > 0),
     last_failed = vote(failures > 0 and report.streak > 0),
     failing = vote(failures > 0 and failures / calls >= report.failure_ratio),
@@ -61,23 +65,48 @@ local member = {
 local current = member.epoch == state.epoch
 count(member, 1)
 
-local function most(votes)
-  return sum(votes) >= 2 and 2 * sum(votes) > sum('voters')
+local function most(votes, more)
+  local ayes = sum(votes) + (more or 0)
+  return ayes >= 2 and 2 * ayes > sum('voters') + (more or 0)
+end
+
+local function start_break(failed_probes)
+  local length = math.min(report.open_for * 2 ^ failed_probes, report.max_open_for)
+  turn(math.max(now, state.epoch + 1), 1, now + length, failed_probes)
+  member.began_break = state.epoch
+end
+
+-- Pools the refusals of the outage. The instance that began a break shortens it as they mount.
+local function follow_refusals()
+  if state.open == 0 then
+    state.refused = 0
+    return
+  end
+  member.refused = report.refused
+  state.refused = (state.refused or 0) + math.max(0, report.refused - (previous and previous.refused or 0))
+  local excess = state.break_ends - math.max(now, state.epoch + report.open_for)
+  if report.follows == 1 and member.began_break == state.epoch and excess > 0 then
+    state.break_ends = state.break_ends - excess
+    state.stands_back_until = state.last_prober and state.stands_back_until - excess
+  end
 end
 
 -- Adds to the failures since the last success anywhere, and says whether there are new ones.
 local function extend_streak()
   local before = previous and previous.epoch == member.epoch and previous
-  local new = member.streak
+  local new, repeats = member.streak, member.repeats
   if before and member.successes == before.successes then
-    new = math.max(0, new - before.streak)
+    new, repeats = math.max(0, new - before.streak), math.max(0, repeats - before.repeats)
   elseif before or calls > failures then
     state.streak = 0
   end
   if state.streak == 0 then
     state.streak_began = now
   end
-  state.streak = state.streak + new
+  if state.streak == 0 or state.repeats_since ~= state.streak_began then
+    state.repeats, state.repeats_since = 0, state.streak_began
+  end
+  state.streak, state.repeats = state.streak + new, state.repeats + repeats
   return new > 0
 end
 
@@ -86,8 +115,9 @@ local function should_open()
   local function reaches(value, limit)
     return limit > 0 and value >= limit
   end
-  local run = extend_streak() and most('last_failed')
-  local outage = math.min(state.streak, sum('failures')) >= report.min_calls
+  local run = extend_streak() and most('last_failed', sum('failed_earlier'))
+  local outage = state.streak >= report.min_calls
+    and state.streak - state.repeats >= math.min(report.min_calls, 3)
     and reaches(now - state.streak_began, report.outage_after)
   return most('open')
     or run and (outage or reaches(state.streak, report.consecutive_failures))
@@ -99,6 +129,12 @@ local function should_open()
       )
 end
 
+-- Where breaks are short, waiting for a quiet holder's lease to end costs more than the second probe that this may let in.
+local function may_take_over(lease, gap)
+  local is_unused = lease.holder ~= id and lease.given and not lease.used
+  return report.follows == 1 and is_unused and now - lease.given >= math.max(TURN, 2 * gap)
+end
+
 -- After the break, the lease goes to an instance that has just refused a call, for long enough to see its next.
 local function manage_lease()
   local lease = state.lease
@@ -106,13 +142,13 @@ local function manage_lease()
     lease.seen = now
     if report.probing == 1 then
       -- A probe that hangs keeps the lease for one `open_for`.
-      lease.used = lease.used or now
+      lease.used, state.probed_at = lease.used or now, now
       lease.ends = lease.used + LEASE + report.open_for
     end
   end
   if lease and (now >= lease.ends or now - lease.seen > LEASE) then
     if lease.used then
-      state.last_prober, state.stands_back_until = lease.holder, now + LEASE
+      state.last_prober, state.stands_back_until = lease.holder, now + TURN
     end
     lease = nil
   end
@@ -121,8 +157,8 @@ local function manage_lease()
     member.asked_at = now
     if state.last_prober == id and now < state.stands_back_until then
       -- The fault may be this instance's own, so the others get the first chance.
-    elseif not lease then
-      lease = { holder = id, seen = now, ends = now + LEASE + 2 * (gap or 0) }
+    elseif not lease or gap and may_take_over(lease, gap) then
+      lease = { holder = id, given = now, seen = now, ends = now + LEASE + 2 * (gap or 0) }
     elseif gap and lease.holder ~= id and not lease.used then
       -- A quiet holder does not keep a busy instance waiting.
       lease.ends = math.min(lease.ends, now + math.max(LEASE, 4 * gap))
@@ -131,15 +167,17 @@ local function manage_lease()
   state.lease = lease
 end
 
+follow_refusals()
 if current and state.open == 0 then
   if should_open() and not forced then
-    start_break(0)
+    start_break(math.min(state.failed_probes, report.own_failed_probes))
   end
 elseif current and report.probes_passed == 1 then
-  turn(math.max(now, state.epoch + 1), 0, 0, 0)
+  -- A closed state with failed probes is a recovery in doubt. They are the count to go on from if it proves false.
+  turn(math.max(now, state.epoch + 1), 0, 0, report.in_outage * (state.failed_probes + 1))
 elseif current and report.probe_failed == 1 and state.lease and state.lease.holder == id then
   start_break(state.failed_probes + 1)
-  state.last_prober, state.stands_back_until = id, state.break_ends + math.max(LEASE, report.open_for / 2)
+  state.last_prober, state.stands_back_until = id, state.break_ends + math.max(TURN, report.open_for / 2)
 elseif current and now >= state.break_ends then
   manage_lease()
 end
@@ -151,7 +189,7 @@ local lease, order = state.lease, state.order
 local permit = lease and lease.holder == id and math.min(lease.ends - now, LEASE) - MARGIN or 0
 return {
   now,
-  math.max(permit, 0),
+  { math.max(permit, 0), state.probed_at or 0, state.refused or 0 },
   { state.epoch, state.open, state.break_ends, state.failed_probes },
   { order.stamp, order.force, order.ends, order.reason },
 }

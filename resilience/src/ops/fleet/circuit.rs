@@ -14,6 +14,7 @@ use crate::base::event::CircuitState;
 use crate::mechanism::circuit::{CircuitBreaker, FleetBreak, Force, News, Report};
 use crate::mechanism::keyed::Keyed;
 use crate::runtime::clock::{self, Time, millis};
+use crate::runtime::sync::Deferred;
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("members.lua"), include_str!("circuit.lua"))));
@@ -51,7 +52,7 @@ struct Order {
     reason: String,
 }
 
-type Answer = (u64, u64, (u64, bool, u64, u32), (u64, usize, u64, String));
+type Answer = (u64, (u64, u64, u64), (u64, bool, u64, u32), (u64, usize, u64, String));
 
 impl CircuitLink {
     /// Puts an order that was given here on Redis's clock. That errs early, so no delay can lengthen a force.
@@ -90,6 +91,11 @@ impl CircuitLink {
             .with("slow", window.slow)
             .with("successes", report.successes)
             .with("streak", report.streak)
+            .with("repeats", report.repeats)
+            .with("in_outage", report.outage_age.is_some())
+            .with("outage_age", report.outage_age.map_or(0, millis))
+            .with("refused", report.refused)
+            .with("own_failed_probes", report.failed_probes)
             .with("own_open", report.own_open)
             .with("wants_probe", report.wants_probe)
             .with("probing", report.probing)
@@ -101,6 +107,7 @@ impl CircuitLink {
             .with("failure_count", settings.failure_count.unwrap_or(0))
             .with("consecutive_failures", settings.consecutive_failures.unwrap_or(0))
             .with("outage_after", settings.outage_after.map_or(0, millis))
+            .with("follows", settings.open_for.is_none())
             .with("open_for", millis(report.base_break))
             .with("max_open_for", millis(settings.open_for.and(settings.max_open_for).unwrap_or(report.base_break)))
     }
@@ -117,7 +124,8 @@ impl CircuitLink {
         });
         // A reset from before this instance joined is not meant for it.
         if self.has_joined || force.as_ref().is_some_and(|force| !force.has_ended(clock::now())) {
-            self.circuit.unkeyed.obey(force);
+            let mut later = Deferred::default();
+            self.circuit.change_each(|circuit| circuit.obey(force.clone(), &mut later));
         }
         self.order = order;
     }
@@ -135,7 +143,7 @@ impl Link for CircuitLink {
         self.take_order();
         let Some(report) = self.circuit.unkeyed.report() else { return Ok(()) };
         let sent = clock::now();
-        let (now, permit, (epoch, open, break_ends, failed_probes), (stamp, force, ends, reason)): Answer =
+        let (now, (permit, probed_at, refused), (epoch, open, break_ends, failed_probes), (stamp, force, ends, reason)): Answer =
             self.request(&report).send(connection).await?;
         let arrived = clock::now();
         let until = |time: u64| Duration::from_millis(time.saturating_sub(now));
@@ -147,10 +155,12 @@ impl Link for CircuitLink {
         self.has_joined = true;
         let news = match (open, self.phase.open) {
             (true, _) => {
-                let ends = if break_ends > now { arrived + until(break_ends) } else { sent };
-                News::Open(FleetBreak { ends, failed_probes, permit: sent + Duration::from_millis(permit) })
+                let past = |time: u64| sent.before(Duration::from_millis(now.saturating_sub(time)));
+                let ends = if break_ends > now { arrived + until(break_ends) } else { past(break_ends) };
+                let (busy_until, permit) = (ends.max(past(probed_at)), sent + Duration::from_millis(permit));
+                News::Open(FleetBreak { ends, busy_until, failed_probes, refused, permit })
             }
-            (false, true) => News::Recovered,
+            (false, true) => News::Recovered { in_doubt: failed_probes > 0 },
             (false, false) => News::Closed,
         };
         if self.circuit.unkeyed.follow(&report, news, arrived + LAPSE) {

@@ -13,7 +13,7 @@ pub enum Status {
     Healthy,
     /// Something is wrong, but the service should still get traffic.
     Degraded,
-    /// A critical circuit refuses every call.
+    /// A critical circuit refuses every call but its probes.
     NotReady,
 }
 
@@ -68,7 +68,7 @@ pub struct CircuitHealth {
     pub retry_after: Option<Duration>,
     /// Whether readiness depends on it.
     pub critical: bool,
-    /// The keys whose own circuit is in its break, or forced open.
+    /// The keys whose own circuit is forced open, in its break, or between the breaks of an outage.
     pub keys_in_break: u64,
 }
 
@@ -144,7 +144,7 @@ impl CircuitHealth {
     fn of(circuit: &CircuitSnapshot, critical: &BTreeSet<String>, now: SystemTime) -> Self {
         let critical = critical.contains(&circuit.name);
         let closed = matches!(circuit.state, CircuitState::Closed | CircuitState::ForcedClosed);
-        let status = if critical && circuit.is_down {
+        let status = if critical && circuit.is_down && !circuit.only_observes {
             Status::NotReady
         } else if closed && circuit.keys_in_break == 0 {
             Status::Healthy

@@ -63,26 +63,28 @@ impl Registry {
     /// # Ok(()) }
     /// ```
     pub fn events(&self) -> EventStream {
-        EventStream::new(self.context(), Interest::Everything)
+        EventStream::new(self.context(), Interest::Everything, |_| true)
     }
 
     /// As [`events`](Self::events), but only changes of state and reloads. It costs a rejected or retried call nothing.
     pub fn changes(&self) -> EventStream {
-        EventStream::new(self.context(), Interest::Changes)
+        EventStream::new(self.context(), Interest::Changes, |_| true)
     }
 }
 
 impl EventStream {
-    /// The unread events that a stream keeps of calls and keys, and again of circuits and reloads.
+    /// The unread events that a stream keeps of calls, probes and keys, and again of circuits and reloads.
     pub const CAPACITY: usize = 1024;
 
-    fn new(context: &Arc<RegistryContext>, interest: Interest) -> Self {
+    pub(crate) fn new(context: &Arc<RegistryContext>, interest: Interest, is_kept: fn(&Event) -> bool) -> Self {
         let inbox = Arc::new(Mutex::new(Inbox::default()));
         let writer = inbox.clone();
         let listener = context.events.listen_to(interest, move |event| {
-            let record = Record { event: event.clone(), at: SystemTime::now() };
-            let reader = writer.lock().push(record);
-            reader.into_iter().for_each(Waker::wake);
+            if is_kept(event) {
+                let record = Record { event: event.clone(), at: SystemTime::now() };
+                let reader = writer.lock().push(record);
+                reader.into_iter().for_each(Waker::wake);
+            }
         });
         Self { inbox, context: context.clone(), listener }
     }
@@ -135,7 +137,7 @@ impl fmt::Debug for EventStream {
 
 #[derive(Default)]
 struct Inbox {
-    /// The events of calls and keys, and the rest. Each has its number.
+    /// The events of calls, probes and keys, and the rest. Each has its number.
     queues: [VecDeque<(u64, Record)>; 2],
     arrived: u64,
     /// Since the reader was last told.

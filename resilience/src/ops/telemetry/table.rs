@@ -94,6 +94,12 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.state_changes)),
     },
     Metric {
+        name: "resilience_circuit_outages",
+        labels: &["name"],
+        help: "Times that a circuit has opened, not counting its keys. The breaks of one outage count once.",
+        read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.outages)),
+    },
+    Metric {
         name: "resilience_reloads",
         labels: &["outcome"],
         help: "Configurations that were applied with a change, or that failed.",
@@ -108,7 +114,7 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
     Metric {
         name: "resilience_retry_budget",
         labels: &["policy"],
-        help: "What is left of the budget for retries or hedges. Below 1, there are none.",
+        help: "What is left of the budget for retries or hedges. Below 1, they are held back.",
         read: |all, put| {
             for policy in &all.policies {
                 policy.budget.into_iter().for_each(|budget| put(&[&policy.name], budget));
@@ -122,7 +128,7 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| {
             for circuit in &all.circuits {
                 for state in CircuitState::ALL {
-                    put(&[&circuit.name, state.as_str()], (circuit.state_by_clock() == state).into());
+                    put(&[&circuit.name, state.as_str()], (circuit.state_by_clock == state).into());
                 }
             }
         },
@@ -134,10 +140,22 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| {
             for circuit in &all.circuits {
                 for state in CircuitState::ALL {
-                    put(&[&circuit.name, state.as_str()], circuit.keys_in(state) as f64);
+                    put(&[&circuit.name, state.as_str()], circuit.keys_by_clock[state as usize] as f64);
                 }
             }
         },
+    },
+    Metric {
+        name: "resilience_circuit_down",
+        labels: &["name"],
+        help: "1 while a circuit is forced open or in an outage, until it is due for a probe and gets none.",
+        read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.is_down.into())),
+    },
+    Metric {
+        name: "resilience_circuit_keys_down",
+        labels: &["name"],
+        help: "Keys whose own circuit is down in that sense.",
+        read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.keys_in_break as f64)),
     },
     Metric {
         name: "resilience_circuit_in_sync",

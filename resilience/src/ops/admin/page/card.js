@@ -51,7 +51,9 @@ class Card {
     this.badShare = (failed + rejected) / (succeeded + failed + rejected) || 0;
     const state = (rank) => ({ rank, label: spaced(circuit.state), tone: STATE_TONES[circuit.state] });
 
-    if (circuit?.state === "open" || circuit?.state === "half_open") return state(0);
+    // A probe can come with every snapshot, and must not make the card flicker.
+    if (circuit?.state === "open" || circuit?.state === "half_open") return { rank: 0, label: "open", tone: "bad" };
+    if (bulkhead?.stuck) return { rank: 0, label: "stuck", tone: "bad" };
     if (circuit?.state === "forced_open") return state(1);
     if (circuit?.state === "forced_closed") return state(4);
     if (circuit?.keys_open > 0) return { rank: 2, label: "keys open", tone: "warn" };
@@ -98,7 +100,7 @@ class Card {
     const age = span(Math.floor(age_seconds));
     if (force) return `Forced ${age} ago.\n${termsOf(force)}`;
     if (state.startsWith("forced")) return `Forced for ${age}, by the program or by its mode.`;
-    if (state === "half_open") return `The break ended ${age} ago. Probes are finding out whether it is back.`;
+    if (state === "half_open") return `Opened ${age} ago: ${because(cause)}.\nProbes are finding out whether it is back.`;
     if (state === "open") {
       const next = retry_after_seconds > 0 ? `Next probe in ${span(retry_after_seconds)}.` : "The next call is a probe.";
       return `Opened ${age} ago: ${because(cause)}.\n${next}${retry_after_seconds > 0 && !refusing ? " It only observes." : ""}`;

@@ -45,6 +45,7 @@ async function refresh() {
     showAlerts([
       answer.reload_error && `The latest configuration was refused, so an older one is in force: ${answer.reload_error}`,
       answer.redis_reachable === false && "Redis cannot be reached. Shared circuits and limits are on their own.",
+      ...answer.bulkheads.filter(({ stuck }) => stuck).map(({ name }) => `The bulkhead ${name} is full of calls that do not end.`),
       ...answer.unknown_critical.map((name) => `The circuit ${name} is called critical, but does not exist.`),
     ]);
     return;

@@ -31,15 +31,15 @@ function span(seconds) {
   return first < 0 ? "0s" : parts.slice(first, first + 2).filter(([count]) => count > 0).map((part) => part.join("")).join(" ");
 }
 
-const STATE_TONES = { open: "bad", forced_open: "bad", half_open: "warn", forced_closed: "hand", closed: "good" };
+const STATE_TONES = { open: "bad", forced_open: "bad", forced_closed: "hand", closed: "good" };
 const STATUS_TONES = { healthy: "good", degraded: "warn", not_ready: "bad" };
 const CAUSES = {
   failure_ratio: "too many calls failed",
   failure_count: "failures reached their limit",
   consecutive_failures: "too many failures in a row",
   outage: "every call failed",
+  stalled: "calls got no answer",
   slow_calls: "too many calls were slow",
-  break_ended: "the break ended",
   probe_failed: "a probe failed",
   probes_succeeded: "the probes succeeded",
   forced: "it was forced",

@@ -1,6 +1,6 @@
 use resilience::{Policy, Retry};
 use serde_json::json;
-use tests::{Fault, TRANSIENT, calls, secs};
+use tests::{Fault, Parked, TRANSIENT, calls, let_tasks_run, ms, secs};
 use tokio::time::sleep;
 
 use crate::Service;
@@ -8,7 +8,7 @@ use crate::Service;
 const FILE: &str = "policies.orders = { circuit.open_jitter = 0, bulkhead = 'db' }";
 
 #[tokio::test(start_paused = true)]
-async fn health_fails_only_for_a_critical_circuit_and_only_during_its_break() {
+async fn health_fails_only_for_a_critical_circuit_and_only_until_it_is_due_for_a_probe_and_gets_none() {
     let service = Service::new(FILE);
     let bare = async || {
         let answer = service.send("GET", "/health", &[], "").await;
@@ -21,7 +21,9 @@ async fn health_fails_only_for_a_critical_circuit_and_only_during_its_break() {
 
     service.registry.set_critical(["orders"]);
     assert_eq!(bare().await, (503, json!({ "status": "not_ready" })));
-    sleep(secs(30)).await;
+    sleep(secs(6) - ms(1)).await;
+    assert_eq!(bare().await, (503, json!({ "status": "not_ready" })));
+    sleep(ms(1)).await;
     assert_eq!(bare().await, (200, json!({ "status": "degraded" })));
 }
 
@@ -36,7 +38,8 @@ async fn the_metrics_and_the_snapshot_count_the_calls() {
     let snapshot = service.get("/snapshot").await;
     assert_eq!(snapshot["policies"][0]["failed"], 10);
     assert_eq!(snapshot["policies"][0]["rejections"], json!({ "circuit_open": 3 }));
-    assert_eq!(snapshot["bulkheads"], json!([{ "name": "db", "limit": 100, "in_flight": 0, "queued": 0, "keys": 0 }]));
+    let bulkhead = json!({ "name": "db", "limit": 100, "in_flight": 0, "queued": 0, "keys": 0, "stuck": false });
+    assert_eq!(snapshot["bulkheads"], json!([bulkhead]));
 }
 
 #[tokio::test]
@@ -73,4 +76,37 @@ async fn recent_events_are_bounded_and_a_flood_from_keys_hides_no_other() {
     assert_eq!([&whole[0]["to"], &whole[1]["to"]], ["closed", "forced_open"]);
     assert!(!events.to_string().contains("tenant"));
     assert_eq!(service.get("/events").await, events);
+}
+
+#[tokio::test(start_paused = true)]
+async fn probes_are_not_among_the_events_and_push_none_out() {
+    let service = Service::new("policies.orders.circuit = { consecutive_failures = 1, open_for = '1s' }");
+    let policy = service.policy("orders");
+    for _ in 0..2000 {
+        calls(&policy, 1, Err(TRANSIENT)).await;
+        let _ = policy.run(|| async { Err::<(), Fault>(TRANSIENT) }).key("tenant").await;
+        sleep(secs(2)).await;
+    }
+    calls(&policy, 1, Ok(())).await;
+    let events = service.get("/events").await;
+    let events: Vec<_> = events.as_array().unwrap().iter().map(|event| json!([event["to"], event["keyed"]])).collect();
+    assert_eq!(json!(events), json!([["closed", false], ["open", true], ["open", false]]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bulkhead_that_is_stuck_shows_in_the_health_report_and_the_snapshot() {
+    let service = Service::new("policies.orders = { circuit = {}, bulkhead = { concurrency = 1, queue = 0 } }");
+    let policy = service.policy("orders");
+    let hung = Parked::new(&policy).await;
+    for _ in 0..35 {
+        sleep(secs(1)).await;
+        calls(&policy, 1, Ok(())).await;
+        let_tasks_run().await;
+    }
+    let health = service.get("/health").await;
+    assert_eq!([&health["status"], &health["stuck_bulkheads"]], [&json!("degraded"), &json!(["orders"])]);
+    assert_eq!(service.get("/snapshot").await["bulkheads"][0]["stuck"], true);
+
+    hung.finish(Ok(())).await.unwrap();
+    assert_eq!(service.get("/health").await["status"], "healthy");
 }

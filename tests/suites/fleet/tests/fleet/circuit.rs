@@ -254,3 +254,30 @@ async fn a_force_for_a_time_ends_everywhere_though_its_instance_and_redis_are_go
     let_news_spread(&server, &fleet).await;
     assert!(fleet.iter().all(|instance| instance.state() == Closed));
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_force_on_a_generic_method_reaches_a_type_that_only_another_instance_has_called() {
+    struct Client<T>(T);
+
+    impl<T> Client<T> {
+        #[resilience::resilient(circuit)]
+        async fn get(&self) -> Outcome {
+            Ok(())
+        }
+    }
+
+    let (server, isolation) = (Server::start(), resilience::testing::isolate());
+    let here = isolation.registry();
+    let function = here.policy_names().into_iter().find(|name| name.ends_with("Client<_>::get")).unwrap();
+    let shared = format!("circuits.'{function}'.shared = true\n");
+    tests::apply(here, &shared);
+    here.join_fleet(resilience::fleet::Store::url(&server.url()).unwrap(), "test", 2).unwrap();
+    assert_eq!(Client(1).get().await, Ok(()));
+
+    let other = Instance::join(&server.url(), 2, &(shared + &circuit("")));
+    other.registry.circuit(&function).unwrap().force_open();
+    let forced = || here.circuits().iter().filter(|circuit| circuit.state() == ForcedOpen).count();
+    until("the function and its type are forced", || forced() == 2).await;
+    assert_eq!(tests::kind(Client(1).get().await), resilience::RejectionKind::CircuitOpen);
+}

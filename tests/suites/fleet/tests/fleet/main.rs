@@ -6,6 +6,8 @@ mod circuit;
 mod outages;
 mod process;
 mod quota;
+mod released;
 mod setup;
+mod untuned;
 
 const SECOND: u64 = 1_000_000;

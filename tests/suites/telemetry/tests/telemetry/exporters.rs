@@ -192,7 +192,7 @@ fn the_limits_that_the_guide_gives_for_other_crates_hold() {
     let registry = Registry::new();
     let odd = r#"a\"b\\c"#;
     fragile(&registry, odd);
-    assert_eq!(backends::all(&registry).map(|mut backend| backend().mentioning(odd)), [33, 33, 33, 0]);
+    assert_eq!(backends::all(&registry).map(|mut backend| backend().mentioning(odd)), [36, 36, 36, 0]);
 
     let mut otel = backends::otel(&registry, Temporality::Cumulative);
     let mut overflows = || otel().0.keys().any(|(_, labels)| labels.contains_key("otel.metric.overflow"));

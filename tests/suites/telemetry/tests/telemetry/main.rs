@@ -5,6 +5,7 @@ mod exporters;
 mod health;
 mod latency;
 mod manual;
+mod noise;
 mod server;
 mod stream;
 

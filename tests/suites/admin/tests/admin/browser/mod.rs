@@ -181,3 +181,28 @@ async fn the_page_says_when_it_is_out_of_date_and_catches_up() {
     assert_eq!(browser.evaluate("document.querySelectorAll('.card, #alerts li').length").await, 1);
     browser.close().await;
 }
+
+#[tokio::test]
+#[ignore = "needs Chromium: run .ci/with-chromium"]
+async fn a_stuck_bulkhead_is_shown_and_a_probe_does_not_change_a_cards_state() {
+    let service = Service::new(FILE);
+    let (billing, orders) = (service.policy("billing"), service.policy(ORDERS));
+    let file = FILE.replace("concurrency = 4", "concurrency = 1, bulkhead.queue = 0");
+    tests::apply(&service.registry, &file.replace("1h", "1s"));
+    tokio::time::pause();
+    let _hung = Parked::new(&billing).await;
+    calls(&orders, 10, Err(TRANSIENT)).await;
+    for _ in 0..35 {
+        tokio::time::sleep(tests::secs(1)).await;
+        calls(&billing, 1, Ok(())).await;
+        tests::let_tasks_run().await;
+    }
+    tokio::time::resume();
+    let _probe = Parked::new(&orders).await;
+
+    let browser = dashboard(&service).await;
+    browser.see("#alerts", "The bulkhead billing is full of calls that do not end.").await;
+    browser.see("#summary", "1 stuck · 1 open").await;
+    browser.see(".card:last-child .why", "too many calls failed.\nProbes are finding out").await;
+    browser.close().await;
+}
