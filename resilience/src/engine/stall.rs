@@ -119,13 +119,13 @@ impl Call {
             return Ok(());
         }
         // It is no longer about to go, so it must not keep other retries from the budget.
-        self.end_grant();
+        self.end_grant(false);
         let until = now + RERUN_WAIT;
         if self.history.rerun_waits == MOST_RERUN_WAITS || self.params.last_moment().is_some_and(|last| until >= last) {
             return Err(self.refuse(RejectionKind::BulkheadFull, None));
         }
         self.history.rerun_waits += 1;
-        Err(self.back_off(until, now))
+        Err(self.back_off(until, None, now))
     }
 
     /// The attempt has started after a wait.
