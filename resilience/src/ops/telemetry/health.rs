@@ -13,7 +13,7 @@ pub enum Status {
     Healthy,
     /// Something is wrong, but the service should still get traffic.
     Degraded,
-    /// A critical circuit refuses every call.
+    /// A critical circuit refuses every call but its probes.
     NotReady,
 }
 
@@ -68,7 +68,7 @@ pub struct CircuitHealth {
     pub retry_after: Option<Duration>,
     /// Whether readiness depends on it.
     pub critical: bool,
-    /// The keys whose own circuit is in its break, or forced open.
+    /// The keys whose own circuit is forced open, in its break, or between the breaks of an outage.
     pub keys_in_break: u64,
 }
 
@@ -94,9 +94,12 @@ impl Registry {
     }
 
     pub(crate) fn health_in(&self, snapshot: &Snapshot) -> Health {
-        let (critical, now) = (self.context().critical().clone(), SystemTime::now());
+        let (mut critical, now) = (self.context().critical().clone(), SystemTime::now());
         let unknown_critical: Vec<String> =
             critical.iter().filter(|name| snapshot.circuit(name).is_none()).cloned().collect();
+        let named = critical.iter().filter_map(|name| self.circuit(name));
+        let of_types: Vec<_> = named.flat_map(|circuit| circuit.type_names()).collect();
+        critical.extend(of_types.iter().map(ToString::to_string));
         let circuits: Vec<CircuitHealth> =
             snapshot.circuits.iter().map(|circuit| CircuitHealth::of(circuit, &critical, now)).collect();
 
@@ -121,7 +124,8 @@ impl Registry {
     /// Names the circuits without which the service is of no use, in place of any named before.
     ///
     /// One of them makes the service [`NotReady`](Status::NotReady) while it is forced open or in an outage. Readiness
-    /// returns once the circuit is due for a probe and gets none, so that the call that probes can arrive. A name that no circuit has is reported in
+    /// returns once the circuit is due for a probe and gets none, so that the call that probes can arrive. The name of
+    /// a default method or a generic impl covers each of its `Self` types. A name that no circuit has is reported in
     /// [`Health::unknown_critical`].
     pub fn set_critical(&self, circuits: impl IntoIterator<Item = impl Into<String>>) {
         let circuits = circuits.into_iter().map(Into::into).collect();
@@ -140,7 +144,7 @@ impl CircuitHealth {
     fn of(circuit: &CircuitSnapshot, critical: &BTreeSet<String>, now: SystemTime) -> Self {
         let critical = critical.contains(&circuit.name);
         let closed = matches!(circuit.state, CircuitState::Closed | CircuitState::ForcedClosed);
-        let status = if critical && circuit.is_down {
+        let status = if critical && circuit.is_down && !circuit.only_observes {
             Status::NotReady
         } else if closed && circuit.keys_in_break == 0 {
             Status::Healthy

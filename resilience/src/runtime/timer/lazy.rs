@@ -77,6 +77,7 @@ impl LazyAlarms {
             waker.into_iter().for_each(|waker| alarms.set_first_waker(waker));
             return alarms.first.load(Ordering::Relaxed) == RUNG;
         }
+        #[expect(clippy::needless_late_init, reason = "the waker must be dropped after the lock")]
         let _replaced;
         let (time, stored) = &mut alarms.lock().others[alarm.key as usize];
         _replaced =
@@ -147,11 +148,15 @@ impl Alarms {
     }
 
     fn remove(&self, key: u32) {
+        #[expect(clippy::needless_late_init, reason = "the waker must be dropped after the lock")]
         let _removed;
         let others = &mut self.lock().others;
         _removed = others.remove(key as usize);
         if others.is_empty() && others.capacity() > RESERVE {
             *others = Slab::with_capacity(RESERVE);
+        } else if key as usize > RESERVE.max(16 * others.len()) {
+            // It has outlived a burst. Set again in the same place, it would keep all the room below.
+            others.shrink_to_fit();
         }
     }
 }

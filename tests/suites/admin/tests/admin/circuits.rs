@@ -17,10 +17,10 @@ fn state(service: &Service) -> CircuitState {
 async fn an_open_circuit_says_why_and_for_how_long_until_it_is_reset() {
     let service = Service::new(FILE);
     calls(&service.policy("orders"), 10, Err(TRANSIENT)).await;
-    sleep(secs(10)).await;
+    sleep(ms(250)).await;
     let circuit = &service.get("/circuits").await[0];
     assert_eq!([&circuit["name"], &circuit["state"], &circuit["cause"]], ["orders", "open", "failure_ratio"]);
-    assert_eq!([&circuit["age_seconds"], &circuit["retry_after_seconds"]], [10.0, 20.0]);
+    assert_eq!([&circuit["age_seconds"], &circuit["retry_after_seconds"]], [0.25, 0.75]);
 
     let reply = service.ask("POST", "/circuits/orders/reset", "").await.ok();
     assert_eq!([&reply["state"], &reply["scope"]], ["closed", "instance"]);
@@ -162,4 +162,24 @@ async fn forces_and_resets_are_logged_with_their_reason_on_one_line() {
     let logs = logs.take();
     assert!(logs[0].contains(r#"circuit="orders" state=Closed ttl=120s reason="one\ntwo""#), "{logs:?}");
     assert!(logs[1].contains(r#"resets a circuit circuit="orders" reason="mended""#), "{logs:?}");
+}
+
+#[tokio::test]
+async fn a_force_on_a_generic_method_reaches_its_types_old_and_new() {
+    struct Client<T>(T);
+
+    impl<T> Client<T> {
+        #[resilience::resilient(circuit)]
+        async fn get(&self) -> tests::Outcome {
+            Ok(())
+        }
+    }
+
+    let service = Service::of(resilience::registry());
+    let function = service.get("/circuits").await[0]["name"].as_str().unwrap().replace('<', "%3C").replace('>', "%3E");
+    assert_eq!(Client(1).get().await, Ok(()));
+    service.post(&format!("/circuits/{function}/force"), json!({ "state": "open" })).await.ok();
+    assert_eq!([Client(1).get().await, Client("new").get().await].map(kind), [RejectionKind::CircuitOpen; 2]);
+    service.post(&format!("/circuits/{function}/reset"), json!({})).await.ok();
+    assert_eq!([Client(1).get().await, Client("new").get().await], [Ok(()), Ok(())]);
 }

@@ -7,6 +7,8 @@ mod errors;
 mod outages;
 mod process;
 mod quota;
+mod released;
 mod setup;
+mod untuned;
 
 const SECOND: u64 = 1_000_000;

@@ -1,10 +1,15 @@
 //! A circuit's rules, as a state machine that is given the time and knows nothing of threads.
 
+mod force;
+mod opening;
+
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::force::Force;
+use self::opening::Streak;
 use super::outage::Outage;
 use super::peers::Peers;
 use super::silence::{Silence, Unanswered};
@@ -17,8 +22,6 @@ use crate::runtime::random::Random;
 
 /// The share of calls that a ramp admits at its very start, so that it is not in effect still open.
 const RAMP_FLOOR: f64 = 0.05;
-/// The retries of fewer calls are no outage.
-const LEAST_CALLS_IN_OUTAGE: u64 = 3;
 /// A circuit that is due for a probe and gets none for this long may be getting no traffic because it is down.
 const STAYS_DOWN_FOR: Duration = Duration::from_secs(5);
 
@@ -43,22 +46,6 @@ pub(super) type ProbeId = NonZeroU32;
 /// The greatest that a ticket has room for.
 const LAST_PROBE: u32 = (1 << 24) - 1;
 
-/// An operator's order to a circuit, which outranks `mode`.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Force {
-    /// [`CircuitState::ForcedOpen`] or [`CircuitState::ForcedClosed`].
-    pub state: CircuitState,
-    /// When the circuit resets itself.
-    pub ends: Option<Time>,
-    pub reason: Option<Arc<str>>,
-}
-
-impl Force {
-    pub fn has_ended(&self, now: Time) -> bool {
-        self.ends.is_some_and(|ends| now >= ends)
-    }
-}
-
 /// How an admitted call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Sample {
@@ -69,15 +56,6 @@ pub(crate) struct Sample {
     pub is_repeat: bool,
     /// When it started, if it ran out of time. It has been failing since then.
     pub timed_out_from: Option<Time>,
-}
-
-/// The failures since the last answer.
-#[derive(Clone, Copy)]
-pub(super) struct Streak {
-    pub failures: u32,
-    /// Those that were the first of their call.
-    pub calls: u32,
-    began: Time,
 }
 
 pub(super) enum Decision {
@@ -156,14 +134,6 @@ impl Machine {
         }
     }
 
-    /// The state, given that a force may have run out since anything last happened.
-    pub fn state_at(&self, now: impl FnOnce() -> Time) -> CircuitState {
-        match &self.forced {
-            Some(force) if force.has_ended(now()) => self.forced_by_mode().unwrap_or(CircuitState::Closed),
-            _ => self.state(),
-        }
-    }
-
     pub fn totals_at(&self, now: Time) -> Totals {
         self.window.totals_at(now)
     }
@@ -229,10 +199,6 @@ impl Machine {
             self.window.add(Totals { calls: successes, ..Totals::default() });
             self.answered(successes, latest);
         }
-    }
-
-    pub fn force_has_ended(&self, now: Time) -> bool {
-        self.forced.as_ref().is_some_and(|force| force.has_ended(now))
     }
 
     fn answered(&mut self, successes: u64, latest: Time) {
@@ -366,44 +332,11 @@ impl Machine {
     pub fn open(&mut self, cause: Cause, now: Time, random: &Random) {
         if !matches!(self.phase, Phase::ForcedOpen | Phase::ForcedClosed) {
             self.outage.take_if(|_| cause == Cause::Forced);
-            self.outage.get_or_insert_with(|| Box::new(Outage::new(cause, now))).begin_break(random.unit(), now);
+            let failing_for = self.streak.map_or(Duration::MAX, |streak| now.since(streak.began));
+            let new = || Box::new(Outage::new(cause, failing_for, now));
+            self.outage.get_or_insert_with(new).begin_break(random.unit(), now);
             self.enter(Phase::Open, cause, now);
         }
-    }
-
-    fn reason_to_open(&self, now: Time) -> Option<Cause> {
-        let totals = self.totals();
-        let is_outage = |streak: Streak| {
-            u64::from(streak.failures) >= self.min_calls()
-                && u64::from(streak.calls) >= self.min_calls().min(LEAST_CALLS_IN_OUTAGE)
-                && self.settings.outage_after.is_some_and(|after| now.since(streak.began) >= after)
-        };
-        let in_a_row =
-            |streak: Streak| self.settings.consecutive_failures.is_some_and(|limit| streak.failures >= limit);
-        (self.excess(totals).filter(|_| self.has_sample(totals)))
-            .or(self.streak.is_some_and(in_a_row).then_some(Cause::ConsecutiveFailures))
-            .or(self.streak.is_some_and(is_outage).then_some(Cause::Outage))
-    }
-
-    fn excess(&self, totals: Totals) -> Option<Cause> {
-        let share = |part: u64| part as f64 / totals.calls as f64;
-        if share(totals.failures) >= self.settings.failure_ratio {
-            Some(Cause::FailureRatio)
-        } else if self.settings.failure_count.is_some_and(|limit| totals.failures >= limit.into()) {
-            Some(Cause::FailureCount)
-        } else if self.settings.slow_after.is_some() && share(totals.slow) >= self.settings.slow_ratio {
-            Some(Cause::SlowCalls)
-        } else {
-            None
-        }
-    }
-
-    pub fn min_calls(&self) -> u64 {
-        self.settings.min_calls.min(self.settings.window_calls.unwrap_or(u32::MAX)).into()
-    }
-
-    fn has_sample(&self, totals: Totals) -> bool {
-        totals.calls >= self.min_calls()
     }
 
     /// `None` unless it is open or half-open.
@@ -417,25 +350,26 @@ impl Machine {
 
     /// As [`Outage::base_break`], or what it would be for an outage that began now.
     pub fn base_break(&self) -> Duration {
-        let fresh = Outage::new(Cause::Outage, self.since);
+        let fresh = Outage::new(Cause::Outage, Duration::MAX, self.since);
         self.outage.as_deref().unwrap_or(&fresh).base_break(&self.settings)
     }
 
     /// Whether it refuses calls, or would if they came: between short breaks it is no better than during them.
     pub fn is_down(&self, now: Time) -> bool {
-        let next_probe = match &self.phase {
-            Phase::HalfOpen { running, passed: 0 } => {
-                running.last().map_or(self.since, |last| last.1 + self.base_break())
+        let pause_ends = self.pause().map_or(Time::MIN, |pause| pause.end);
+        let Some(outage) = self.current_outage() else { return now < pause_ends };
+        let (next_probe, has_hung) = match self.phase {
+            Phase::HalfOpen { passed: 0, .. } => {
+                (outage.latest_step() + self.base_break(), outage.latest_step() >= self.since + self.base_break())
             }
-            _ => self.pause().map_or(Time::MIN, |pause| pause.end),
+            _ => (pause_ends, false),
         };
-        let stays_down = |outage: &Outage| {
-            (self.settings.open_for.is_none() && outage.cause != Cause::Forced) || outage.failed_probes > 0
-        };
-        if self.current_outage().is_some_and(stays_down) {
-            now < next_probe + STAYS_DOWN_FOR
+        let follows_outage = self.settings.open_for.is_none() && outage.cause != Cause::Forced;
+        if follows_outage || outage.failed_probes > 0 || has_hung {
+            let fleet_break = self.peers.as_ref().and_then(|peers| peers.fleet_break);
+            now < fleet_break.map_or(next_probe, |fleet| fleet.busy_until.max(next_probe)) + STAYS_DOWN_FOR
         } else {
-            self.pause().is_some_and(|pause| now < pause.end)
+            now < pause_ends
         }
     }
 
@@ -446,42 +380,6 @@ impl Machine {
         self.peers = settings.shared.then(|| self.peers.take().unwrap_or_default());
         self.settings = settings;
         self.follow_force(now);
-    }
-
-    /// Forces the circuit, or with `None` resets it.
-    pub fn steer(&mut self, force: Option<Force>, now: Time) {
-        self.forced = force.filter(|force| !force.has_ended(now)).map(Box::new);
-        if self.forced.is_some() { self.follow_force(now) } else { self.reset(now) }
-    }
-
-    fn reset(&mut self, now: Time) {
-        self.forced = None;
-        self.start_afresh(Phase::Closed { ramp_credit: None }, Cause::Reset, now);
-        self.follow_force(now);
-    }
-
-    fn force_ends(&self) -> Time {
-        self.forced.as_ref().and_then(|force| force.ends).unwrap_or(Time::MAX)
-    }
-
-    fn forced_by_mode(&self) -> Option<CircuitState> {
-        match self.settings.mode {
-            Mode::Open => Some(CircuitState::ForcedOpen),
-            Mode::Closed => Some(CircuitState::ForcedClosed),
-            Mode::Auto | Mode::Observe => None,
-        }
-    }
-
-    /// Enters or leaves a forced state, as the operator and `mode` say.
-    fn follow_force(&mut self, now: Time) {
-        let wanted = self.forced.as_ref().map(|force| force.state).or(self.forced_by_mode());
-        match (wanted, &self.phase) {
-            (Some(state), _) if state == self.state() => {}
-            (Some(CircuitState::ForcedOpen), _) => self.enter(Phase::ForcedOpen, Cause::Forced, now),
-            (Some(_), _) => self.start_afresh(Phase::ForcedClosed, Cause::Forced, now),
-            (None, Phase::ForcedOpen | Phase::ForcedClosed) => self.reset(now),
-            (None, _) => {}
-        }
     }
 
     /// Whether a key's circuit is more than a window past any break, and past its ramp.
