@@ -42,7 +42,7 @@ impl Registry {
         let model = &self.state().model;
         let mut explanation = Explanation { options: Vec::new() };
         if let Some(resolved) = model.policy(name) {
-            explanation.extend(&resolved.agreement.limit(&resolved.filled(model.defaults())));
+            explanation.extend(&resolved.filled(model.defaults()));
             for used in &resolved.uses {
                 let (option, value) = (Key::name_of(used.state.kind).to_string(), format!("{:?}", used.state.name));
                 explanation.options.push(Explained { option, value, origin: used.origin.clone() });

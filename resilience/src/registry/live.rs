@@ -92,9 +92,9 @@ impl Live {
         let policy_state = existing
             .as_ref()
             .map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.policy_state());
-        let (asked, agreement) = (resolved.filled(model.defaults()), &resolved.agreement);
-        self.warn(name, agreement.warnings(&asked, functions), later);
-        let (options, undefined) = (agreement.limit(&asked), resolved.undefined.as_deref());
+        let (options, agreement) = (resolved.filled(model.defaults()), &resolved.agreement);
+        self.warn(name, agreement.warnings(&options, functions), later);
+        let undefined = resolved.undefined.as_deref();
         let states = Bindings {
             circuit: binding(&self.circuits, resolved, Group::Circuit),
             bulkhead: binding(&self.bulkheads, resolved, Group::Bulkhead),

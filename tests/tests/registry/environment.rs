@@ -14,7 +14,7 @@ fn variables_reach_policies_and_states_that_are_built_later() {
         ("PATH", "/bin"),
         ("RESILIENCE_FILE", "not one of ours"),
         ("RESILIENCE__POLICIES__SHOP_ORDERS_FETCH__RETRY__MAX", "9"),
-        ("RESILIENCE__POLICIES__SHOP_ORDERS_FETCH__HTTP__RETRY_METHODS", "[GET, HEAD]"),
+        ("RESILIENCE__POLICIES__SHOP_ORDERS_FETCH__HTTP__RETRY_METHODS", "[GET, PUT]"),
         ("Resilience__Policies__shop::orders.fetch__Timeout", "2s"),
         ("RESILIENCE__BULKHEADS__MAIN_DB__ADAPTIVE", "true"),
         ("RESILIENCE__RATE_LIMITS__SEARCH__RATE", "40"),
@@ -30,7 +30,7 @@ fn variables_reach_policies_and_states_that_are_built_later() {
     let options = ["retry.max", "http.retry_methods", "timeout", "bulkhead.adaptive", "rate_limit.rate"];
     assert_eq!(
         options.map(|option| value(&registry, name, option)),
-        ["9", r#"["GET", "HEAD"]"#, r#""2s""#, "true", "40"]
+        ["9", r#"["GET", "PUT"]"#, r#""2s""#, "true", "40"]
     );
     assert_eq!(
         registry.explain(name).unwrap().get("rate_limit.rate").unwrap().origin,

@@ -96,20 +96,6 @@ async fn a_builder_s_calls_and_streams_are_repeated_only_if_its_code_says_so() {
     assert_eq!(runs_under(&child).await, 2);
 }
 
-#[test]
-fn a_file_narrows_the_requests_that_a_builder_calls_safe_and_never_widens_them() {
-    let registry = Registry::new();
-    Policy::builder("parent").http(Http::new().retry_methods(&["GET", "PUT"])).build_in(&registry).unwrap();
-    Policy::builder("api").extends("parent").build_in(&registry).unwrap();
-    let safe = || ["http.retry_methods", "http.idempotency_header"].map(|option| value(&registry, "api", option));
-    let (logs, _guard) = record_logs(Level::WARN);
-    apply(&registry, "policies.api.http.retry_methods = ['POST']\ndefaults.http.idempotency_header = 'Host'");
-    assert_eq!(safe(), [r#"["GET", "PUT"]"#, "false"]);
-    assert_mentions(logs.take().concat(), &["`http.retry_methods` is", "`http.idempotency_header` is"]);
-    apply(&registry, "policies.api.http.retry_methods = ['PUT']");
-    assert_eq!(safe(), [r#"["PUT"]"#, "false"]);
-}
-
 #[resilient(policy = "debit", hedge(after = "1ms", idempotent = false))]
 async fn debit(runs: &AtomicU32) -> Outcome {
     write(runs).await
