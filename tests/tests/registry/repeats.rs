@@ -4,11 +4,11 @@ use std::future::ready;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use futures_util::{StreamExt, stream};
-use resilience::{Config, Hedge, Http, Policy, Registry, Retry, Verdict, resilient, testing};
+use resilience::{Config, Hedge, Policy, Registry, Retry, Verdict, resilient, testing};
 use tests::{Fault, Outcome, TRANSIENT, ms, record_logs};
 use tracing::Level;
 
-use crate::{apply, assert_mentions, refusal, value};
+use crate::{apply, assert_mentions, refusal};
 
 async fn write(runs: &AtomicU32) -> Outcome {
     runs.fetch_add(1, Ordering::SeqCst);
