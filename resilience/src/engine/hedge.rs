@@ -143,25 +143,34 @@ impl<Fut> Hedges<Fut> {
         let kept = index.map(|index| self.0.swap_remove(index));
         for Hedge { body, mut attempt } in self.0.drain(..) {
             drop(body);
-            call.abandon(&mut attempt);
+            call.abandon_hedged(&mut attempt);
         }
         if let Some(kept) = kept {
             self.0.push(kept);
             body.set(None);
             let mut own = replace(&mut call.attempt, Attempt::new(1, State::Done));
-            call.abandon(&mut own);
+            call.abandon_hedged(&mut own);
         }
     }
 
     /// Drops every body before any permit, since the swaps may have parted a body from its attempt.
-    fn abandon_all(&mut self, call: &Call, mut body: Pin<&mut Option<Fut>>) {
+    fn abandon_all(&mut self, call: &mut Call, mut body: Pin<&mut Option<Fut>>) {
         body.set(None);
         self.0.iter_mut().for_each(|hedge| hedge.body.set(None));
-        self.0.drain(..).for_each(|mut hedge| call.abandon(&mut hedge.attempt));
+        self.0.drain(..).for_each(|mut hedge| call.abandon_hedged(&mut hedge.attempt));
     }
 }
 
 impl Call {
+    /// The call goes on to a result, and if that is a rejection it has to tell of this attempt too.
+    fn abandon_hedged(&mut self, attempt: &mut Attempt) {
+        if attempt.has_started() {
+            self.history.attempts_run = self.history.attempts_run.saturating_add(1);
+            self.history.may_have_sent |= attempt.has_entered;
+        }
+        self.abandon(attempt);
+    }
+
     /// `None` if the call may have no more, or its first attempt has yet to start.
     fn next_hedge_at(&self) -> Option<Time> {
         let hedge = self.plan().hedge.as_ref()?;

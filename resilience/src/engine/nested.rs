@@ -37,9 +37,18 @@ impl Nested {
         }
     }
 
+    fn count_stop(&mut self, change: i8) {
+        if self.stops < u8::MAX {
+            self.stops = self.stops.saturating_add_signed(change);
+        }
+    }
+
     fn mark_spent(&mut self, policy: u16) {
-        match self.spent.iter_mut().find(|tag| **tag == 0 || **tag & !EARLIER == policy) {
-            Some(tag) => *tag |= policy,
+        if self.spent.iter().any(|tag| tag & !EARLIER == policy) {
+            return;
+        }
+        match self.spent.iter_mut().find(|tag| **tag == 0) {
+            Some(tag) => *tag = policy,
             None => self.spent[2] = EVERY_POLICY | (self.spent[2] & EARLIER),
         }
     }
@@ -49,7 +58,8 @@ impl Nested {
     }
 
     fn forgive(&mut self, policy: u16) {
-        self.spent = self.spent.map(|tag| if [policy, EVERY_POLICY].contains(&(tag & !EARLIER)) { 0 } else { tag });
+        self.spent =
+            self.spent.map(|tag| if [policy | EARLIER, EVERY_POLICY | EARLIER].contains(&tag) { 0 } else { tag });
     }
 
     /// What the call's next attempt starts with.
@@ -72,12 +82,13 @@ impl Nested {
 
     /// Tells the attempts from the one that `is_parent` outwards how a task ended that began as `start`.
     pub fn report_task(self, start: Self, mut is_parent: impl FnMut(&Notes) -> bool) {
-        let (mut is_around_task, mut counts_step) = (false, self.unsafe_steps == start.unsafe_steps);
+        let (mut is_around_task, mut counts_step) = (false, self.unsafe_steps != start.unsafe_steps);
         context::search(|frame, notes| {
             is_around_task |= is_parent(notes);
             if is_around_task {
+                notes.nested.count_stop(-1);
                 notes.nested.stops = notes.nested.stops.saturating_add(self.stops);
-                notes.nested.count_step(-i8::from(counts_step));
+                notes.nested.count_step(counts_step.into());
                 counts_step &= !frame.vouches;
                 self.spent
                     .into_iter()
@@ -98,12 +109,9 @@ pub(crate) fn count_step(change: i8) {
 }
 
 /// As [`count_step`], in every enclosing attempt and whether or not it vouches.
-#[cfg(feature = "sqlx")]
 pub(crate) fn count_stop(change: i8) {
-    context::search(|_, Notes { nested, .. }| {
-        if nested.stops < u8::MAX {
-            nested.stops = nested.stops.saturating_add_signed(change);
-        }
+    context::search(|_, notes| {
+        notes.nested.count_stop(change);
         None::<()>
     });
 }

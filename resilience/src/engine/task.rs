@@ -15,7 +15,8 @@ use crate::mechanism::bulkhead::LenderId;
 ///
 /// It sees that attempt's [`remaining`](crate::remaining) time and number, and an unsafe step in it stops the retries of
 /// the calls around it. Until the task has been awaited it might yet take one, so they are not retried or hedged
-/// meanwhile. It does not share their circuits or slots, and like any task it runs on if it is not aborted.
+/// meanwhile, even if they say `idempotent = true`. It does not share their circuits or slots, and like any task it runs
+/// on if it is not aborted.
 ///
 /// ```
 /// # use resilience::resilient;
@@ -38,7 +39,8 @@ use crate::mechanism::bulkhead::LenderId;
 pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> Task<F::Output> {
     let frame = Frame { attempt: context::attempt(), cutoff: context::cutoff(), ..Frame::default() };
     let (start, parent) = (Nested::for_task(), context::search(|_, notes| Some(notes.name())));
-    nested::count_step(1);
+    // The task might call `stop_retries` or commit, which nobody can vouch for.
+    nested::count_stop(1);
     let handle = tokio::spawn(Carried { future, frame, notes: Notes { nested: start, ..Notes::default() } });
     Task { handle, start, parent }
 }

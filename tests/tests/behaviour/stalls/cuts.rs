@@ -1,7 +1,7 @@
 //! Which stalled attempts are cut short, and when.
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
-use resilience::{Bulkhead, RejectionKind};
+use resilience::{Bulkhead, RejectionKind, Retry};
 use tests::{Call, Fault, HANG, OnDrop, Outcome, Recorder, Script, Subject, TRANSIENT, both, kind, ms, secs, timed};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
@@ -101,6 +101,25 @@ both! {
     #[policy(circuit, retry(idempotent = false), bulkhead(concurrency = 10))]
     async fn what_is_not_safe_to_repeat_is_not_cut(subject: Subject) {
         assert_never_cut(&subject, || subject.hang()).await;
+    }
+
+    #[policy(circuit, retry, bulkhead(concurrency = 10))]
+    async fn what_has_taken_an_unsafe_step_is_not_cut(subject: Subject) {
+        let charge = Subject::build(|policy| policy.retry(Retry::new().idempotent(false)));
+        let hang = || {
+            let charge = charge.clone();
+            subject.run(move || charge.call(Ok(())).then(|_| std::future::pending()))
+        };
+        assert_never_cut(&subject, hang).await;
+    }
+
+    #[policy(circuit, retry(idempotent = true), bulkhead(concurrency = 10))]
+    async fn what_has_stopped_its_retries_is_not_cut(subject: Subject) {
+        let hang = || {
+            resilience::stop_retries();
+            std::future::pending()
+        };
+        assert_never_cut(&subject, || subject.run(hang)).await;
     }
 
     #[policy(circuit, bulkhead(concurrency = 10))]

@@ -1,11 +1,16 @@
 //! Calls inside the bodies of other calls.
 
+mod retries;
+mod tasks;
+mod unsafe_steps;
+
 use futures_util::future::{join_all, try_join_all};
 use futures_util::{FutureExt, poll};
 use resilience::CircuitState::{Closed, Open};
 use resilience::RejectionKind::{BulkheadFull, CircuitOpen, DeadlineExceeded, TimedOut};
 use resilience::{Circuit, Policy, PolicyBuilder, Retry, remaining};
-use tests::{Call, Recorder, Subject, TRANSIENT, attempt, both, kind, let_tasks_run, ms, panics, secs, timed};
+use tests::{Call, Outcome, Recorder, Script, Subject, TRANSIENT};
+use tests::{attempt, both, kind, let_tasks_run, ms, panics, secs, timed};
 use tokio::time::sleep;
 
 /// A call of `outer` whose body is the call that `inner` makes.
@@ -183,3 +188,48 @@ both!(
         assert_eq!(seen.take(), expected);
     }
 );
+
+/// A dependency behind a policy of its own.
+#[derive(Clone)]
+struct Service {
+    subject: Subject,
+    script: Script,
+}
+
+impl Service {
+    fn new<const N: usize>(outer: &Subject, name: &str, retry: Retry, steps: [(u64, Outcome); N]) -> Self {
+        let policy = Policy::builder(name).retry(retry.budget(false)).circuit(Circuit::new().min_calls(1_000));
+        Self { subject: Subject::built(policy, &outer.registry), script: Script::new(steps) }
+    }
+
+    /// One that is not safe to repeat.
+    fn charge<const N: usize>(outer: &Subject, steps: [(u64, Outcome); N]) -> Self {
+        Self::new(outer, "charge", Retry::new().max(1).idempotent(false), steps)
+    }
+
+    fn call(&self) -> Call {
+        self.subject.play(&self.script).map(|result| result.map(drop)).boxed()
+    }
+
+    /// Makes a call of `outer`, and gives the requests that it came to.
+    async fn requests<F>(&self, outer: &Subject, body: impl Fn(Self) -> F + Send + Sync + 'static) -> usize
+    where
+        F: Future<Output = Outcome> + Send + 'static,
+    {
+        let service = self.clone();
+        let _ = outer.run(move || body(service.clone())).await;
+        self.script.starts().len()
+    }
+}
+
+async fn then_fail(call: impl Future) -> Outcome {
+    call.await;
+    Err(TRANSIENT)
+}
+
+/// A call of `service` inside a call of each layer, the outermost first.
+fn through(layers: Vec<Subject>, service: Service) -> Call {
+    let Some((outer, rest)) = layers.split_first() else { return service.call() };
+    let rest = rest.to_vec();
+    outer.run(move || through(rest.clone(), service.clone()))
+}
