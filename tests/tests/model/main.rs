@@ -1,6 +1,7 @@
 //! Drives the engine with random options and events. `MODEL_SEED=7` repeats one of the cases on paused time.
 
 mod lockstep;
+mod nesting;
 mod plain;
 mod real;
 mod sequence;

@@ -3,6 +3,7 @@
 mod budget;
 pub mod circuit;
 pub mod hedges;
+pub mod nesting;
 pub mod queues;
 pub mod retries;
 pub mod streams;
