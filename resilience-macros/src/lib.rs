@@ -25,6 +25,7 @@ use proc_macro::TokenStream;
 /// | `key`, `cost` | expressions, which may use the arguments: a string, and the tokens that an attempt takes |
 /// | `classify` | `fn(&Result<T, E>) -> Verdict`, in place of the error's `Classify` |
 /// | `on_reject` | `fn(Rejection) -> E`, in place of `From<Rejection>` |
+/// | `on_retry` | `fn(&E, Retrying)`, shown each error that another attempt is to follow; it may use the arguments |
 /// | `fallback` | a path or closure from `E` to a future of `Result<T, E>` |
 /// | `crate` | the path of `resilience`, if it is renamed or re-exported |
 ///
