@@ -74,6 +74,26 @@ async fn the_builders_hook_sees_the_same_for_calls_and_streams() {
     }
 }
 
+#[resilient(retry(max = 1), on_retry = |_, _| names.push(name.clone()))]
+async fn consumes(name: String, names: &Recorder<String>) -> Result<(), Fault> {
+    names.push(name + " in the body");
+    Err(TRANSIENT)
+}
+
+#[resilient(hedge(after = "1s", max = 1), on_retry = |_, _| names.push(name.clone()))]
+async fn consumes_hedged(name: String, names: &Recorder<String>) -> Result<(), Fault> {
+    names.push(name + " in the body");
+    Err(TRANSIENT)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hook_may_use_an_argument_that_the_body_consumes() {
+    let (_isolation, names) = (testing::isolate(), Recorder::default());
+    assert_eq!(consumes("a".into(), &names).await, Err(TRANSIENT));
+    assert_eq!(consumes_hedged("b".into(), &names).await, Err(TRANSIENT));
+    assert_eq!(names.take(), ["a in the body", "a", "a in the body", "b in the body", "b", "b in the body"]);
+}
+
 fn judge(numbers: &Recorder<u32>, result: &Result<usize, Fault>) -> Verdict {
     numbers.push(attempt());
     result.as_ref().map_or_else(Fault::classify, |_| Verdict::success())

@@ -29,6 +29,11 @@ both!(
         assert_eq!(down(&subject, "down").requests(&subject, move |s| through(layers.clone(), s)).await, 10);
     }
 
+    #[policy(hedge(after = "1m", max = 3))]
+    async fn and_for_hedges_that_follow_failures(subject: Subject) {
+        assert_eq!(down(&subject, "down").requests(&subject, |s| s.call()).await, 7);
+    }
+
     #[policy(retry)]
     async fn siblings_in_the_first_attempt_each_have_their_retries(subject: Subject) {
         let service = down(&subject, "down");
