@@ -68,7 +68,7 @@ pub(crate) struct Status {
 
 impl ConcurrencyLimiter {
     fn create(settings: Arc<BulkheadSettings>, parked: Striped<AtomicU64>) -> Self {
-        Self { parked, locked: QueueLock::new(Locked { table: SlotTable::new(settings), open: 0 }) }
+        Self { parked, locked: QueueLock::new(Locked { table: SlotTable::new(settings), open: StripeSet::default() }) }
     }
 
     /// A slot that is parked on this stripe.
@@ -176,8 +176,8 @@ impl ConcurrencyLimiter {
         self.update(&mut Wakers::default(), |locked, wakers| {
             locked.table.stalled.iter_mut().filter(|_| answered).for_each(|stalled| stalled.note_answer());
             locked.table.give_back(slot, lent_as, measurement, wakers);
-            if locked.open & self.parked.bit(stripe) == 0 && locked.table.take_to_park() {
-                locked.open |= self.parked.bit(stripe);
+            if !self.parked.is_in(locked.open, stripe) && locked.table.take_to_park() {
+                self.parked.add_to(&mut locked.open, stripe);
                 self.parked.get(stripe).store(OPEN + 1, Ordering::Release);
             }
         });

@@ -96,7 +96,7 @@ impl CircuitBreaker {
             slow_after: AtomicU64::new(0),
             refusals_that_matter: AtomicU64::new(0),
             counts: StripeCounts::new(narrow),
-            locked: Mutex::new(Locked { machine, enrolled: 0, changes: 0, outages: 0 }),
+            locked: Mutex::new(Locked { machine, enrolled: StripeSet::default(), changes: 0, outages: 0 }),
             name: name.clone(),
             keyed: false,
             context: context.clone(),
@@ -289,7 +289,7 @@ impl CircuitBreaker {
         let (to, cause) = (machine.state(), machine.cause);
 
         if machine.epoch != epoch {
-            *enrolled = 0;
+            *enrolled = StripeSet::default();
         }
         let fast_window = machine.fast_window();
         // Even before there is a fast window, so that the stripes are allocated by the first call and not by a later one.

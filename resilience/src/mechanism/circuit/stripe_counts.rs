@@ -77,11 +77,11 @@ impl StripeCounts {
     pub fn enrol(&self, stripe: Stripe, epoch: u32, enrolled: &mut StripeSet) {
         let count = self.0.get(stripe);
         let is_full = count.collected.load(Ordering::Relaxed) == tag(epoch) + FULL;
-        if *enrolled & self.0.bit(stripe) == 0 || is_full {
+        if !self.0.is_in(*enrolled, stripe) || is_full {
             // A swap, since loom cannot order a plain store against another thread's update of a shared stripe.
             count.counted.swap(tag(epoch), Ordering::Relaxed);
             count.collected.store(tag(epoch), Ordering::Relaxed);
-            *enrolled |= self.0.bit(stripe);
+            self.0.add_to(enrolled, stripe);
         }
     }
 }

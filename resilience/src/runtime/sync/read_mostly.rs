@@ -20,7 +20,10 @@ struct Owner<T> {
 
 impl<T> ReadMostly<T> {
     pub fn new(value: T) -> Self {
-        Self { loans: Striped::wide(), owner: Mutex::new(Owner { value: Arc::new(value), lent_to: 0 }) }
+        Self {
+            loans: Striped::wide(),
+            owner: Mutex::new(Owner { value: Arc::new(value), lent_to: StripeSet::default() }),
+        }
     }
 
     #[inline]
@@ -35,7 +38,7 @@ impl<T> ReadMostly<T> {
     #[cold]
     fn lend_and_read<R>(&self, stripe: Stripe, read: impl FnOnce(&T) -> R) -> R {
         let mut owner = self.owner.lock();
-        owner.lent_to |= self.loans.bit(stripe);
+        self.loans.add_to(&mut owner.lent_to, stripe);
         *self.loans.get(stripe).lock() = Some(owner.value.clone());
         read(&owner.value)
     }

@@ -15,7 +15,10 @@ static OWNED: Lazy<usize> = Lazy::new(|| {
     (cores + 2).next_power_of_two().min(64)
 });
 
-pub(crate) type StripeSet = u128;
+/// Packed, since each key's states have two, which a wider alignment would pad.
+#[derive(Clone, Copy, Default)]
+#[repr(Rust, packed(8))]
+pub(crate) struct StripeSet(u128);
 
 /// An even stripe has one owner, and an odd one is shared. It is good only on the thread that got it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -122,12 +125,19 @@ impl<T: Default> Striped<T> {
         self.stripes.get().into_iter().flatten().map(|padded| &padded.0).chain([&self.single])
     }
 
-    /// The stripe, as a member of a set.
-    pub fn bit(&self, stripe: Stripe) -> StripeSet {
+    pub fn is_in(&self, set: StripeSet, stripe: Stripe) -> bool {
+        set.0 & self.bit(stripe) != 0
+    }
+
+    pub fn add_to(&self, set: &mut StripeSet, stripe: Stripe) {
+        set.0 |= self.bit(stripe);
+    }
+
+    fn bit(&self, stripe: Stripe) -> u128 {
         if self.wide { 1 << stripe.0 } else { 1 }
     }
 
-    pub fn among(&self, mut set: StripeSet) -> impl Iterator<Item = &T> {
+    pub fn among(&self, StripeSet(mut set): StripeSet) -> impl Iterator<Item = &T> {
         std::iter::from_fn(move || {
             let highest = set.checked_ilog2()?;
             set ^= 1 << highest;

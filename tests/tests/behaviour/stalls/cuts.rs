@@ -78,7 +78,8 @@ both! {
     async fn a_cut_ends_in_timed_out_where_the_circuit_stops_the_retry(subject: Subject) {
         Dependency::known_to(&subject, QUICK).await;
         let hung = start_all(10, || subject.hang()).await;
-        offer(20, secs(34), || subject.hang()).await;
+        // It is cut at 30 s, and waits for the probe that took its slot for up to `max_delay`.
+        offer(20, secs(45), || subject.hang()).await;
         assert_eq!(ends(hung), [RejectionKind::TimedOut]);
     }
 

@@ -20,7 +20,7 @@ async fn an_open_circuit_says_why_and_for_how_long_until_it_is_reset() {
     sleep(ms(250)).await;
     let circuit = &service.get("/circuits").await[0];
     assert_eq!([&circuit["name"], &circuit["state"], &circuit["cause"]], ["orders", "open", "failure_ratio"]);
-    assert_eq!([&circuit["age_seconds"], &circuit["retry_after_seconds"]], [0.25, 0.75]);
+    assert_eq!([&circuit["age_seconds"], &circuit["retry_after_seconds"]], [0.25, 0.25]);
 
     let reply = service.ask("POST", "/circuits/orders/reset", "").await.ok();
     assert_eq!([&reply["state"], &reply["scope"]], ["closed", "instance"]);

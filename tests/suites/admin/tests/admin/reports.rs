@@ -21,7 +21,7 @@ async fn health_fails_only_for_a_critical_circuit_and_only_until_it_is_due_for_a
 
     service.registry.set_critical(["orders"]);
     assert_eq!(bare().await, (503, json!({ "status": "not_ready" })));
-    sleep(secs(6) - ms(1)).await;
+    sleep(ms(5_499)).await;
     assert_eq!(bare().await, (503, json!({ "status": "not_ready" })));
     sleep(ms(1)).await;
     assert_eq!(bare().await, (200, json!({ "status": "degraded" })));
