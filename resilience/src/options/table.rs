@@ -59,9 +59,9 @@ group! {
         /// The calls admitted while half-open. All must succeed to close, and one failure reopens. Default: 1.
         probes(u32) -> u32, COUNT, Is(Input::Whole(1));
         /// Also opens when only failures have come for this long: `min_calls` of them, from three calls or more.
-        /// Default: 1s; `false` turns it off.
+        /// Default: 750ms; `false` turns it off.
         outage_after(off or Duration, const_outage_after) or no_outage_after -> Option<Duration>,
-            Kind::Duration, On(seconds(1));
+            Kind::Duration, On(millis(750));
         /// Also opens when attempts have waited this long and none has had an answer. Default: `timeout`, else
         /// `deadline`, else the greater of 5s and 10 times the slowest recent answer; `false` turns it off.
         stall_after(off or Duration, const_stall_after) or no_stall_after -> StallAfter, Kind::Duration, Auto;

@@ -115,10 +115,10 @@ both!(
     }
 
     #[policy(circuit)]
-    async fn a_second_of_only_failures_open_it_whatever_came_before(subject: Subject) {
+    async fn only_failures_for_750_ms_open_it_whatever_came_before(subject: Subject) {
         subject.calls(1_000, Ok(())).await;
         subject.calls(20, Err(TRANSIENT)).await;
-        sleep(ms(999)).await;
+        sleep(ms(749)).await;
         subject.calls(1, Err(TRANSIENT)).await;
         assert_eq!(subject.state(), Closed);
         sleep(ms(1)).await;
