@@ -84,31 +84,37 @@ pub(super) struct Cutoff {
 
 impl PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
-    #[inline]
+    #[inline(always)]
     pub fn call(&self) -> Call {
-        Call::new(Params {
-            plan: self.current(),
+        Call::on(self.current(), Repeat::Always)
+    }
+
+    /// As [`call`](Self::call), for a function or a closure, which is repeated only if the code has agreed to that.
+    #[inline(always)]
+    pub fn call_of_body(&self) -> Call {
+        let plan = self.current();
+        let repeat = plan.body_repeat;
+        Call::on(plan, repeat)
+    }
+}
+
+impl Call {
+    /// Nothing may come between this and the call's place, or the compiler builds it aside and copies it there.
+    #[inline(always)]
+    fn on(plan: PlanRef, repeat: Repeat) -> Self {
+        Self::new(Params {
+            plan,
             keyed: None,
             deadline: None,
             cost: 1,
-            repeat: Repeat::Always,
+            repeat,
             is_unsafe: false,
             has_fallback: false,
             streaming: false,
         })
     }
 
-    /// As [`call`](Self::call), for a function or a closure, which is repeated only if the code has agreed to that.
-    #[inline]
-    pub fn call_of_body(&self) -> Call {
-        let mut call = self.call();
-        call.params.repeat = call.plan().body_repeat;
-        call
-    }
-}
-
-impl Call {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(params: Params) -> Self {
         Self { params, history: History::default(), attempt: Attempt::new(1, State::New) }
     }

@@ -62,9 +62,50 @@ struct Entry {
     task: Option<task::Id>,
 }
 
+/// An [`Entry`] in parts, since reading a whole one just after its parts were written stalls the processor.
+struct Top {
+    is_in_use: Cell<bool>,
+    /// Whether the notes may differ from the attempt's own.
+    is_changed: Cell<bool>,
+    frame: Cell<Frame>,
+    lent_as: Cell<Option<LenderId>>,
+    tokens_used: Cell<Option<u32>>,
+    nested: Cell<Nested>,
+    task: Cell<Option<task::Id>>,
+}
+
+impl Top {
+    fn get(&self) -> Option<Entry> {
+        let notes =
+            Notes { lent_as: self.lent_as.get(), tokens_used: self.tokens_used.get(), nested: self.nested.get() };
+        self.is_in_use.get().then(|| Entry { frame: self.frame.get(), notes, task: self.task.get() })
+    }
+
+    #[inline(always)]
+    fn set(&self, Entry { frame, notes, task }: Entry, is_changed: bool) {
+        self.is_in_use.set(true);
+        self.is_changed.set(is_changed);
+        self.frame.set(frame);
+        self.lent_as.set(notes.lent_as);
+        self.tokens_used.set(notes.tokens_used);
+        self.nested.set(notes.nested);
+        self.task.set(task);
+    }
+}
+
 thread_local! {
     /// The top of the stack stands apart, so that a call that is not nested touches nothing else.
-    static TOP: Cell<Option<Entry>> = const { Cell::new(None) };
+    static TOP: Top = const {
+        Top {
+            is_in_use: Cell::new(false),
+            is_changed: Cell::new(false),
+            frame: Cell::new(Frame { attempt: None, cutoff: None, circuit: None, bulkhead: None, vouches: false }),
+            lent_as: Cell::new(None),
+            tokens_used: Cell::new(None),
+            nested: Cell::new(Nested::NONE),
+            task: Cell::new(None),
+        }
+    };
     /// It has no destructor, so that calls can still nest in those of other thread-locals.
     static BELOW: RefCell<ManuallyDrop<Vec<Entry>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
     /// The number of an attempt whose outcome a hook is looking at, and the depth of the stack then.
@@ -81,7 +122,7 @@ impl Drop for FreesBelow {
 }
 
 /// Runs `code` with the frame on the stack, and copies the notes back, even if it panics.
-#[inline]
+#[inline(always)]
 pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> R) -> R {
     struct Entered<'a> {
         notes: &'a mut Notes,
@@ -90,10 +131,11 @@ pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> 
     impl Drop for Entered<'_> {
         #[inline]
         fn drop(&mut self) {
-            if let Some(top) = TOP.get() {
-                *self.notes = top.notes;
+            if self.is_nested || TOP.with(|top| top.is_changed.get()) {
+                pop(self.notes, self.is_nested);
+            } else {
+                TOP.with(|top| top.is_in_use.set(false));
             }
-            if self.is_nested { pop() } else { TOP.set(None) }
         }
     }
 
@@ -102,7 +144,7 @@ pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> 
         push();
     }
     let task = task::try_id();
-    TOP.set(Some(Entry { frame, notes: *notes, task }));
+    TOP.with(|top| top.set(Entry { frame, notes: *notes, task }, false));
     let _entered = Entered { notes, is_nested };
     code()
 }
@@ -134,12 +176,18 @@ fn depth() -> usize {
 
 #[cold]
 fn push() {
-    BELOW.with_borrow_mut(|below| below.extend(TOP.get()));
+    BELOW.with_borrow_mut(|below| below.extend(TOP.with(Top::get)));
 }
 
 #[cold]
-fn pop() {
-    TOP.set(BELOW.with_borrow_mut(|below| below.pop()));
+fn pop(notes: &mut Notes, is_nested: bool) {
+    TOP.with(|top| {
+        *notes = top.get().map_or(*notes, |entry| entry.notes);
+        match BELOW.with_borrow_mut(|below| is_nested.then(|| below.pop())?) {
+            Some(below) => top.set(below, true),
+            None => top.is_in_use.set(false),
+        }
+    });
     if FREES_BELOW.try_with(|_| ()).is_err() {
         drop(FreesBelow);
     }
@@ -148,14 +196,14 @@ fn pop() {
 /// Whether any body is running on this thread. If not, no call can be nested.
 #[inline]
 pub(super) fn is_in_use() -> bool {
-    TOP.get().is_some()
+    TOP.with(|top| top.is_in_use.get())
 }
 
 /// Visits this task's frames from the innermost outwards, until one gives an answer.
 pub(super) fn search<R>(mut visit: impl FnMut(&Frame, &mut Notes) -> Option<R>) -> Option<R> {
-    let mut top = TOP.get().filter(|top| top.task == task::try_id())?;
+    let mut top = TOP.with(Top::get).filter(|top| top.task == task::try_id())?;
     let answer = visit(&top.frame, &mut top.notes);
-    TOP.set(Some(top));
+    TOP.with(|stored| stored.set(top, true));
     answer.or_else(|| {
         BELOW.with_borrow_mut(|below| {
             let mut own = below.iter_mut().rev().take_while(|entry| entry.task == top.task);

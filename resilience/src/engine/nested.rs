@@ -17,6 +17,7 @@ const EARLIER: u16 = 0x8000;
 
 /// It is copied at each poll, so it is one word.
 #[derive(Clone, Copy, Default)]
+#[repr(align(8))]
 pub(super) struct Nested {
     /// Those that may have been sent. Once it is full it stays so.
     unsafe_steps: u8,
@@ -27,6 +28,8 @@ pub(super) struct Nested {
 }
 
 impl Nested {
+    pub const NONE: Self = Self { unsafe_steps: 0, stops: 0, spent: [0; 3] };
+
     pub fn has_unsafe_step(self) -> bool {
         self.unsafe_steps > 0 || self.stops > 0
     }

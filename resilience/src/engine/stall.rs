@@ -169,7 +169,7 @@ impl Call {
     }
 
     /// The attempt has had its answer, no later than `now`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_watch_with_answer(&self, watch: Watch, now: Time) {
         self.plan().policy_state.slowest_answer.note(watch.since, now);
         self.end_watch(watch);
@@ -185,7 +185,7 @@ impl Call {
         self.end_watch(watch);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_watch(&self, watch: Watch) {
         self.lazy_alarms().cancel(watch.alarm);
         if let Some(id) = watch.listed
