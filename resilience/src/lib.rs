@@ -74,7 +74,7 @@ pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
 pub use base::key::AsKey;
 pub use base::rejection::{Rejection, RejectionKind};
-pub use engine::{Retrying, Task, attempt, remaining, settle_cost, spawn, stop_retries};
+pub use engine::{Retrying, Task, attempt, remaining, settle_cost, spawn, stop_retries, with_deadline};
 pub use mechanism::counters::StopReason;
 #[cfg(feature = "admin")]
 pub use ops::admin;
@@ -89,12 +89,12 @@ pub use options::{Backoff, Bulkhead, Circuit, Counts, Hedge, Http, Mode, Origin,
 pub use registry::{CircuitHandle, RateLimitHandle, Registry, registry};
 pub use resilience_macros::{Classify, resilient};
 
-/// The future and the stream that a [`Policy`] returns, and the markers in their types.
+/// The futures and the stream of calls, and the markers in their types.
 pub mod call {
     pub use crate::api::policy::{
         ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback, WithFallbackStream,
     };
-    pub use crate::engine::NoHook;
+    pub use crate::engine::{NoHook, WithDeadline};
 }
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.

@@ -34,7 +34,8 @@ impl Call {
     pub(super) fn admit(&mut self, waker: &Waker) -> Result<(), Blocked> {
         match self.attempt.state {
             State::New => {
-                let now = if self.plan().needs_clock { Some(self.begin()?) } else { None };
+                let needs_clock = self.plan().needs_clock || self.params.deadline.is_some();
+                let now = if needs_clock { Some(self.begin()?) } else { None };
                 self.take_permits(Some(waker))?;
                 self.start(now)
             }
@@ -47,6 +48,9 @@ impl Call {
     fn begin(&mut self) -> Result<Time, Blocked> {
         let now = clock::now();
         self.history.began = self.plan().policy_state.latency.get().map(|_| now);
+        if self.params.is_past_deadline(now) {
+            return Err(self.refuse(DeadlineExceeded, None));
+        }
         self.end_by(now.after(self.plan().policy.deadline));
         if self.plan().undefined.is_some() { Err(self.refuse(UnknownPolicy, None)) } else { Ok(now) }
     }

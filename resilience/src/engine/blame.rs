@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::call::{Call, Cutoff};
+use crate::base::classify::Health;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::runtime::clock::{self, Time};
@@ -21,12 +22,27 @@ impl Call {
         if let Some(circuit) = self.params.circuit().filter(|_| !was_polled) {
             circuit.excuse_silence();
         }
+        if self.is_callers(cutoff.limit) {
+            self.attempt.is_excused = true;
+            self.leave_circuit();
+            return cutoff.limit;
+        }
         let was_fair = cutoff.limit != RejectionKind::DeadlineExceeded || self.is_fair_share(cutoff.at.since(started));
         self.attempt.is_excused = !(was_polled && was_fair);
         cutoff.limit
     }
 
-    /// Whether what queues, earlier attempts and the caller left of the deadline was enough for an answer.
+    /// The caller has left. That says nothing of the dependency's health, but the attempt may have been slow, or hung.
+    pub(super) fn leave_circuit(&mut self) {
+        if let Some(watch) = self.attempt.watch.take() {
+            if self.history.caller_is_slow { self.end_watch(watch) } else { self.end_watch_unanswered(watch) }
+        }
+        if let Some(ticket) = self.attempt.permits.ticket.take() {
+            self.attempt.report(&self.params, ticket, Health::Unknown, true);
+        }
+    }
+
+    /// Whether what queues and earlier attempts left of the deadline was enough for an answer.
     fn is_fair_share(&self, share: Duration) -> bool {
         let plan = self.plan();
         let enough = plan.policy_state.slowest_answer.get().saturating_mul(2);

@@ -73,6 +73,8 @@ pub(super) struct History {
     pub hinted: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.
     pub caller_is_slow: bool,
+    /// The nearest deadline is the caller's own, and not the policy's.
+    pub has_callers_deadline: bool,
 }
 
 /// When a wait or an attempt is cut short, and by which limit.
@@ -159,12 +161,6 @@ impl Call {
     pub(crate) fn set_unsafe(&mut self) {
         self.params.is_unsafe = true;
         self.limit_repeats(Repeat::IfNotSent);
-    }
-
-    /// Of several deadlines, the nearest holds.
-    #[inline]
-    pub(crate) fn end_by(&mut self, deadline: Option<Time>) {
-        self.params.deadline = clock::earliest(self.params.deadline, deadline);
     }
 
     /// While it is set, a timeout is neither counted nor retried.

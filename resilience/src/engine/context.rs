@@ -150,8 +150,7 @@ pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> 
 }
 
 /// Runs `code` as if in a call that ends at `cutoff`. The caller does the cutting.
-#[cfg(feature = "tonic")]
-pub(crate) fn within<R>(cutoff: Option<Time>, code: impl FnOnce() -> R) -> R {
+pub(super) fn within<R>(cutoff: Option<Time>, code: impl FnOnce() -> R) -> R {
     run_in(Frame { cutoff, ..Frame::default() }, &mut Notes::default(), code)
 }
 

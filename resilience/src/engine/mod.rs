@@ -20,6 +20,7 @@ mod attempt;
 mod blame;
 mod call;
 mod context;
+mod deadline;
 mod decide;
 mod driver;
 mod hedge;
@@ -37,9 +38,8 @@ mod stream;
 mod task;
 
 pub use call::Call;
-#[cfg(feature = "tonic")]
-pub(crate) use context::within;
 pub use context::{attempt, remaining, settle_cost};
+pub use deadline::{WithDeadline, with_deadline};
 pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
 pub use keeper::{KeepError, KeepNothing, KeepResult};

@@ -121,7 +121,7 @@ pub(crate) fn count_stop(change: i8) {
 
 /// Whether any enclosing attempt has taken an unsafe step.
 pub(super) fn has_unsafe_step() -> bool {
-    context::search(|_, notes| notes.nested.has_unsafe_step().then_some(())).is_some()
+    context::search(|frame, notes| frame.attempt.filter(|_| notes.nested.has_unsafe_step())).is_some()
 }
 
 /// From here on, the call that this code runs in is not retried or hedged, and neither is any call around it. Of hedged

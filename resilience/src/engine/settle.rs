@@ -402,14 +402,8 @@ impl Call {
             _ => {
                 self.leave_fast_path();
                 self.end_grant(false);
-                if let Some(watch) = self.attempt.watch.take() {
-                    if self.history.caller_is_slow { self.end_watch(watch) } else { self.end_watch_unanswered(watch) }
-                }
+                self.leave_circuit();
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
-                // It says nothing of the dependency's health, but it may have been slow.
-                if let Some(ticket) = attempt.permits.ticket.take() {
-                    attempt.report(&self.params, ticket, Health::Unknown, true);
-                }
                 self.abandon(&mut attempt);
                 self.count_end(Counter::Cancelled);
             }

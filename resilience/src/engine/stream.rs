@@ -154,6 +154,7 @@ impl Call {
     /// Ends a streaming call that has run out of time.
     fn cut(&mut self, limit: RejectionKind, caller_is_slow: bool) -> Rejection {
         self.history.caller_is_slow = caller_is_slow;
+        self.attempt.is_excused |= self.is_callers(limit);
         self.end_last_attempt(self.classify_rejection(limit));
         self.rejection(limit)
     }
@@ -213,6 +214,7 @@ impl Wake for Watchdog {
             drop(watched);
             return self.set_alarm(now + GRACE);
         };
+        call.attempt.is_excused |= call.is_callers(DeadlineExceeded);
         watched.rejection = Some(call.rejection(DeadlineExceeded));
         drop(watched);
         call.cut(DeadlineExceeded, true);

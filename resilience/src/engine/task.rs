@@ -38,7 +38,7 @@ use crate::mechanism::bulkhead::LenderId;
 #[track_caller]
 pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> Task<F::Output> {
     let frame = Frame { attempt: context::attempt(), cutoff: context::cutoff(), ..Frame::default() };
-    let (start, parent) = (Nested::for_task(), context::search(|_, notes| Some(notes.name())));
+    let (start, parent) = (Nested::for_task(), context::search(|frame, notes| frame.attempt.map(|_| notes.name())));
     // The task might call `stop_retries` or commit, which nobody can vouch for.
     nested::count_stop(1);
     let handle = tokio::spawn(Carried { future, frame, notes: Notes { nested: start, ..Notes::default() } });

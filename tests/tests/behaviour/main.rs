@@ -7,6 +7,7 @@ mod bulkhead;
 mod chaos;
 mod circuit;
 mod classify;
+mod deadlines;
 mod events;
 mod fallback;
 mod hedge;

@@ -90,8 +90,8 @@ where
     fn call(&mut self, request: Request<Body>) -> ChannelFuture<S> {
         let mut call = self.layer.policy.plans.call();
         let plan = call.plan();
-        let deadline = clock::earliest(timeout::deadline(request.headers()), clock::after(plan.policy.deadline));
-        let limits = Limits { deadline, timeout: plan.policy.timeout, attempt_ends: deadline };
+        let (left, deadline) = (timeout::read(request.headers()), clock::after(plan.policy.deadline));
+        let timeout = plan.policy.timeout;
         let is_safe = request.extensions().get::<Idempotent>().is_some();
         let (lender, upload) = Lender::new(request, plan.repeats());
         if !is_safe {
@@ -100,7 +100,9 @@ where
         // Even a safe request cannot be sent again from here, since nothing is buffered.
         call.limit_repeats(Repeat::IfNotSent);
         call.set_streaming();
+        left.into_iter().for_each(|left| call.set_deadline(left));
         call.end_by(deadline);
+        let limits = Limits { callers: clock::after(left), deadline, timeout, attempt_ends: deadline };
         ChannelFuture {
             attempts: Attempts::new(call, None),
             channel: self.inner.clone(),
@@ -114,6 +116,7 @@ where
 
 /// The limits on the whole response. In an attempt, `remaining` may be `first_item`, which only limits the head.
 struct Limits {
+    callers: Option<Time>,
     deadline: Option<Time>,
     timeout: Option<Duration>,
     attempt_ends: Option<Time>,
@@ -123,7 +126,7 @@ impl Limits {
     /// Starts an attempt's time, and tells the server of it or of the enclosing call's, whichever is less.
     fn announce(&mut self, request: &mut Request<Body>, enclosing: Option<Duration>) {
         self.attempt_ends = clock::earliest(self.deadline, clock::after(self.timeout));
-        let left = self.attempt_ends.map(|ends| ends.since(clock::now()));
+        let left = clock::earliest(self.attempt_ends, self.callers).map(|ends| ends.since(clock::now()));
         if let Some(left) = left.into_iter().chain(enclosing).min() {
             timeout::write(request.headers_mut(), left);
         }

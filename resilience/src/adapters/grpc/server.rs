@@ -1,7 +1,7 @@
 //! A server's side of a deadline.
 
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
@@ -10,9 +10,8 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::timeout;
-use crate::engine::within;
-use crate::runtime::clock::Time;
-use crate::runtime::timer::Timer;
+use crate::engine::WithDeadline;
+use crate::runtime::clock;
 
 /// Makes a request's `grpc-timeout` the deadline of its handler: `Server::builder().layer(DeadlineLayer::new())`.
 ///
@@ -58,8 +57,8 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let deadline = timeout::deadline(request.headers());
-        DeadlineFuture { handler: within(deadline, || self.inner.call(request)), timer: Timer::default(), deadline }
+        let deadline = clock::after(timeout::read(request.headers()));
+        DeadlineFuture { handler: WithDeadline::begun(deadline, || self.inner.call(request)) }
     }
 }
 
@@ -68,9 +67,7 @@ pin_project! {
     #[must_use = "a call does nothing until it is awaited"]
     pub struct DeadlineFuture<F> {
         #[pin]
-        handler: F,
-        timer: Timer,
-        deadline: Option<Time>,
+        handler: WithDeadline<F>,
     }
 }
 
@@ -78,12 +75,7 @@ impl<F: Future<Output = Result<Response<Out>, E>>, Out: Default, E> Future for D
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        let this = self.project();
-        if let Poll::Ready(response) = within(*this.deadline, || this.handler.poll(cx)) {
-            return Poll::Ready(response);
-        }
-        let Some(deadline) = *this.deadline else { return Poll::Pending };
-        ready!(this.timer.poll_until(deadline, cx));
-        Poll::Ready(Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http()))
+        let too_late = |_| Ok(Status::deadline_exceeded("the caller's deadline has passed").into_http());
+        self.project().handler.poll(cx).map(|response| response.unwrap_or_else(too_late))
     }
 }

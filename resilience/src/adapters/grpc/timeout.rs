@@ -7,7 +7,7 @@ use tonic::metadata::MetadataMap;
 use tonic::{IntoRequest, Request};
 
 use crate::engine::remaining;
-use crate::runtime::clock::{self, Time};
+use crate::runtime::clock;
 
 const HEADER: HeaderName = HeaderName::from_static("grpc-timeout");
 
@@ -32,13 +32,8 @@ pub(super) fn is_up() -> bool {
     remaining() == Some(Duration::ZERO)
 }
 
-/// When a request that starts now is to end.
-pub(super) fn deadline(headers: &HeaderMap) -> Option<Time> {
-    clock::after(read(headers))
-}
-
 /// A malformed value is ignored, as tonic ignores it.
-fn read(headers: &HeaderMap) -> Option<Duration> {
+pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get(HEADER)?.to_str().ok()?;
     let (digits, unit) = text.split_at(text.len().checked_sub(1)?);
     let count = digits.parse().ok().filter(|count| *count <= LARGEST)?;

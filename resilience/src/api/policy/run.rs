@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
@@ -68,6 +69,17 @@ where
     #[inline]
     pub fn cost(mut self, cost: u32) -> Self {
         self.attempts.call_mut().set_cost(cost);
+        self
+    }
+
+    /// Ends the call once the time that its caller has `left`, counted from now, is up. A nearer `deadline` of the
+    /// policy still holds.
+    ///
+    /// The call ends with [`DeadlineExceeded`](crate::RejectionKind::DeadlineExceeded), or its fallback. To the circuit
+    /// that is a cancellation, so an impatient caller cannot open one. With no time left, nothing is sent.
+    #[inline]
+    pub fn deadline(mut self, left: Duration) -> Self {
+        self.attempts.call_mut().set_deadline(left);
         self
     }
 

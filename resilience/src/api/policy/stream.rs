@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_core::{FusedStream, Stream};
 use pin_project_lite::pin_project;
@@ -126,6 +127,11 @@ impl<F: Operation<Error = E>, E, C, R, H, N> RunStream<F, C, R, H, N> {
     /// As [`Run::cost`](super::Run::cost).
     pub fn cost(self, cost: u32) -> Self {
         self.set(|call| call.set_cost(cost))
+    }
+
+    /// As [`Run::deadline`](super::Run::deadline), for the whole stream.
+    pub fn deadline(self, left: Duration) -> Self {
+        self.set(|call| call.set_deadline(left))
     }
 
     fn set(mut self, set: impl FnOnce(&mut Call)) -> Self {
