@@ -102,6 +102,6 @@ pub mod report {
     pub use crate::mechanism::latency::Latency;
     pub use crate::registry::{
         BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot,
-        Snapshot,
+        SharedKeys, Snapshot,
     };
 }

@@ -46,7 +46,9 @@ pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
 pub(crate) use reload::Watch;
 pub use site::{Abilities, Site};
-pub use snapshot::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, Snapshot};
+pub use snapshot::{
+    BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, SharedKeys, Snapshot,
+};
 
 use crate::base::error::Error;
 use crate::base::event::{Event, ListenerId};

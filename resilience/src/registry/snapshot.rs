@@ -122,6 +122,8 @@ pub struct CircuitSnapshot {
     pub keys_in_break: u64,
     /// Whether it is in step with the fleet, and not on its own counts. `None` unless it is `shared`.
     pub in_sync: Option<bool>,
+    /// The keys that are in use. `None` unless it is `shared`.
+    pub shared_keys: Option<SharedKeys>,
     keys_by_state: [u64; CircuitState::ALL.len()],
     /// With these two, a circuit is half-open from the end of its break, though no call has come.
     pub(crate) state_by_clock: CircuitState,
@@ -163,6 +165,27 @@ pub struct RateLimitSnapshot {
     pub keys: u64,
     /// Whether it gets its tokens from the fleet, and not on its own. `None` unless it is `shared`.
     pub in_sync: Option<bool>,
+    /// The keys that are in use. `None` unless it is `shared`.
+    pub shared_keys: Option<SharedKeys>,
+    /// The keys that have less than one token left.
+    pub keys_exhausted: u64,
+}
+
+/// The keys of a `shared` state that have had a call here in the last few seconds. The others cost Redis nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SharedKeys {
+    /// Those that are in step with the fleet.
+    pub in_sync: u64,
+    /// Those that are on their own: Redis fails them, or their first exchange, within 200 ms, is still to come.
+    pub alone: u64,
+}
+
+impl SharedKeys {
+    fn count(&mut self, in_sync: Option<bool>) {
+        self.in_sync += u64::from(in_sync == Some(true));
+        self.alone += u64::from(in_sync == Some(false));
+    }
 }
 
 impl Registry {
@@ -275,8 +298,10 @@ impl CircuitSnapshot {
         let force = status.force.as_ref();
         let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
         let mut keys_by_clock = keys_by_state;
+        let mut shared_keys = status.in_sync.map(|_| SharedKeys::default());
         keyed.for_each(|key, circuit| {
             if key.is_some() {
+                shared_keys.iter_mut().for_each(|keys| keys.count(circuit.in_sync(now)));
                 let state = circuit.state();
                 let status = (state != CircuitState::Closed).then(|| circuit.status(clock::now()));
                 keys_by_state[state as usize] += 1;
@@ -303,6 +328,7 @@ impl CircuitSnapshot {
             keys: keys_by_state.iter().sum(),
             keys_in_break,
             in_sync: status.in_sync,
+            shared_keys,
             keys_by_state,
             state_by_clock: status.state_by_clock(),
             keys_by_clock,
@@ -333,11 +359,23 @@ impl BulkheadSnapshot {
 impl RateLimitSnapshot {
     fn of(keyed: &Keyed<RateLimiter>) -> Option<Self> {
         let status = keyed.unkeyed.status()?;
-        let mut snapshot =
-            Self { name: keyed.name.to_string(), tokens: status.tokens, queued: 0, keys: 0, in_sync: status.in_sync };
+        let mut snapshot = Self {
+            name: keyed.name.to_string(),
+            tokens: status.tokens,
+            queued: 0,
+            keys: 0,
+            in_sync: status.in_sync,
+            shared_keys: status.in_sync.map(|_| SharedKeys::default()),
+            keys_exhausted: 0,
+        };
         keyed.for_each(|key, limit| {
-            snapshot.queued += limit.status().map_or(0, |status| status.queued);
-            snapshot.keys += u64::from(key.is_some());
+            let Some(status) = limit.status() else { return };
+            snapshot.queued += status.queued;
+            if key.is_some() {
+                snapshot.keys += 1;
+                snapshot.keys_exhausted += u64::from(status.tokens < 1.0);
+                snapshot.shared_keys.iter_mut().for_each(|keys| keys.count(status.in_sync));
+            }
         });
         Some(snapshot)
     }

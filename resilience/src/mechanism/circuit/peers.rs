@@ -100,6 +100,11 @@ impl Peers {
 
 impl CircuitBreaker {
     /// `None` unless the circuit is shared.
+    pub fn in_sync(&self, now: Time) -> Option<bool> {
+        self.locked.lock().machine.peers.as_ref().map(|peers| peers.is_in_sync(now))
+    }
+
+    /// `None` unless the circuit is shared.
     pub fn report(&self) -> Option<Report> {
         let now = clock::now();
         self.decide(now, None, &mut Deferred::default(), |machine| {
