@@ -14,7 +14,7 @@ groups:
         annotations:
           summary: "Circuit {{ $labels.name }} has not closed for 2 minutes"
 
-      # The reqwest middleware gives each origin a key, so its outages show here.
+      # The reqwest middleware gives each origin a key, so the outage of one among several shows here.
       - alert: ResilienceKeysOpen
         expr: |
           sum without (state) (resilience_circuit_keys{state=~"open|half_open"}) > 0

@@ -87,6 +87,9 @@ pub struct PolicySnapshot {
 }
 
 /// A circuit. All but the counts of keys is about the state that calls without a key meet.
+///
+/// Where every call has an origin as its key, as under the reqwest middleware, the state and the window are instead
+/// those of the only origin, or of the best one once all are open.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct CircuitSnapshot {
@@ -294,7 +297,11 @@ impl PolicySnapshot {
 impl CircuitSnapshot {
     pub(super) fn of(keyed: &Keyed<CircuitBreaker>) -> Self {
         let now = clock::now();
-        let status = keyed.unkeyed.status(now);
+        let own = Reading::of(&keyed.unkeyed);
+        let (state_changes, outages) = (own.status.changes, own.status.outages);
+        let is_unused = own.status.state == CircuitState::Closed && own.status.window.calls == 0;
+        let origin = if is_unused { telling_origin(keyed) } else { None };
+        let Reading { status, is_open, only_observes } = origin.unwrap_or(own);
         let force = status.force.as_ref();
         let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
         let mut keys_by_clock = keys_by_state;
@@ -317,14 +324,14 @@ impl CircuitSnapshot {
             retry_after: status.retry_after,
             force_left: force.and_then(|force| Some(force.ends?.since(now))),
             force_reason: force.and_then(|force| force.reason.as_deref()).map(str::to_owned),
-            refusing: keyed.unkeyed.is_open() && status.retry_after != Some(Duration::ZERO),
+            refusing: is_open && status.retry_after != Some(Duration::ZERO),
             is_down: status.is_down,
-            only_observes: keyed.unkeyed.refuses_nothing(),
+            only_observes,
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
-            state_changes: status.changes,
-            outages: status.outages,
+            state_changes,
+            outages,
             keys: keys_by_state.iter().sum(),
             keys_in_break,
             in_sync: status.in_sync,
@@ -339,6 +346,34 @@ impl CircuitSnapshot {
     pub fn keys_in(&self, state: CircuitState) -> u64 {
         self.keys_by_state[state as usize]
     }
+}
+
+/// One of a circuit's states, as it is now.
+struct Reading {
+    status: Status,
+    is_open: bool,
+    only_observes: bool,
+}
+
+impl Reading {
+    fn of(circuit: &CircuitBreaker) -> Self {
+        let status = circuit.status(clock::now());
+        Self { status, is_open: circuit.is_open(), only_observes: circuit.refuses_nothing() }
+    }
+}
+
+/// The origin that speaks for a whole client. One tenant, or one host of many, does not.
+fn telling_origin(keyed: &Keyed<CircuitBreaker>) -> Option<Reading> {
+    let (mut best, mut tells) = (None::<Reading>, true);
+    keyed.for_each(|key, circuit| {
+        let Some(key) = key.filter(|_| tells) else { return };
+        let is_origin = key.starts_with("http://") || key.starts_with("https://");
+        tells = is_origin && best.as_ref().is_none_or(|best| best.is_open && circuit.is_open());
+        if tells && best.as_ref().is_none_or(|best| best.status.is_down) {
+            best = Some(Reading::of(circuit));
+        }
+    });
+    best.filter(|_| tells)
 }
 
 impl BulkheadSnapshot {

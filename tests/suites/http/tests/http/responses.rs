@@ -96,6 +96,21 @@ async fn each_origin_has_one_circuit_whose_key_holds_no_secret() {
 }
 
 #[tokio::test]
+async fn a_client_is_shown_as_down_while_its_only_origin_or_every_origin_is() {
+    let (first, second, up) = (Server::always(500).await, Server::always(500).await, Server::always(200).await);
+    let setup = Setup::new(&[TOUCHY]);
+    setup.registry.set_critical(["p"]);
+    let client = client(PolicyMiddleware::new(setup.policy.clone()));
+    for (server, is_down) in [(first, true), (second, true), (up, false)] {
+        client.get(&server.url).send().await.unwrap();
+        let gauge = format!("resilience_circuit_state{{name=\"p\",state=\"open\"}} {}", u8::from(is_down));
+        let metrics = resilience::telemetry::prometheus::scrape(&setup.registry);
+        assert!(metrics.contains(&gauge), "{metrics}");
+        assert_eq!(setup.registry.health().is_ready(), !is_down);
+    }
+}
+
+#[tokio::test]
 async fn without_a_circuit_per_origin_a_client_shares_the_policys() {
     let (server, setup) = (Server::always(200).await, Setup::new(&[TOUCHY]));
     tests::calls(&setup.policy, 1, Err(tests::TRANSIENT)).await;
