@@ -2,6 +2,7 @@
 
 use proc_macro2::{Ident, Span, TokenStream};
 use quote::{ToTokens, quote, quote_spanned};
+use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Attribute, Data, DeriveInput, Error, Field, Fields, Member, Path, Result, Type, parse_quote};
 
@@ -19,7 +20,8 @@ struct Marks {
 
 /// A struct, or a variant of an enum.
 struct Case<'a> {
-    path: TokenStream,
+    /// `None` for a struct.
+    variant: Option<&'a Ident>,
     verdict: Option<TokenStream>,
     /// The error that decides in the absence of a mark.
     wrapped: Option<(Member, &'a Type)>,
@@ -73,11 +75,10 @@ impl Marks {
 
 fn cases<'a>(input: &'a DeriveInput, marks: &Marks) -> Result<Vec<Case<'a>>> {
     match &input.data {
-        Data::Struct(data) => Ok(vec![Case::new(quote!(Self), marks.verdict(), &data.fields)?]),
+        Data::Struct(data) => Ok(vec![Case::new(None, marks.verdict(), &data.fields)?]),
         Data::Enum(data) => {
             let case = |variant: &'a syn::Variant| {
-                let name = &variant.ident;
-                Case::new(quote!(Self::#name), Marks::parse(&variant.attrs)?.verdict(), &variant.fields)
+                Case::new(Some(&variant.ident), Marks::parse(&variant.attrs)?.verdict(), &variant.fields)
             };
             data.variants.iter().map(case).collect()
         }
@@ -88,7 +89,7 @@ fn cases<'a>(input: &'a DeriveInput, marks: &Marks) -> Result<Vec<Case<'a>>> {
 }
 
 impl<'a> Case<'a> {
-    fn new(path: TokenStream, verdict: Option<TokenStream>, fields: &'a Fields) -> Result<Self> {
+    fn new(variant: Option<&'a Ident>, verdict: Option<TokenStream>, fields: &'a Fields) -> Result<Self> {
         let find = |field: &'a Field, name: &str| field.attrs.iter().find(|attribute| attribute.path().is_ident(name));
         if let Some(misplaced) = fields.iter().find_map(|field| find(field, "classify")) {
             return Err(Error::new_spanned(
@@ -101,7 +102,7 @@ impl<'a> Case<'a> {
         let named = || candidates().find(|(_, field)| field.ident.as_ref().is_some_and(|name| name == "source"));
         let only = || candidates().next().filter(|_| fields.len() == 1);
         let wrapped = marked.or_else(named).or_else(only).filter(|_| verdict.is_none());
-        Ok(Self { path, verdict, wrapped: wrapped.map(|(member, field)| (member, &field.ty)) })
+        Ok(Self { variant, verdict, wrapped: wrapped.map(|(member, field)| (member, &field.ty)) })
     }
 }
 
@@ -109,14 +110,18 @@ fn implement(input: &DeriveInput, marks: &Marks, cases: &[Case<'_>]) -> TokenStr
     let (name, path, error) = (&input.ident, private(marks.krate.as_ref(), Span::call_site()), hidden("error"));
     let otherwise = marks.verdict().unwrap_or_else(|| quote!(transient()));
     let otherwise = quote!(#path::Verdict::#otherwise);
-    let arms = cases.iter().filter_map(|Case { path: case, verdict: mark, wrapped }| match (mark, wrapped) {
-        (Some(mark), _) => Some(quote!(#case { .. } => #path::Verdict::#mark,)),
-        (None, Some((member, ty))) => {
-            let judge =
-                quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error));
-            Some(quote!(#case { #member: #error, .. } => #judge.unwrap_or(#otherwise),))
+    let arms = cases.iter().map(|Case { variant, verdict: mark, wrapped }| {
+        let case = variant.map_or_else(|| quote!(Self), |variant| quote!(Self::#variant));
+        let kind = variant.unwrap_or(name).unraw().to_string();
+        match (mark, wrapped) {
+            (Some(mark), _) => quote!(#case { .. } => #path::Verdict::#mark.with_kind(#kind),),
+            (None, Some((member, ty))) => {
+                let judge =
+                    quote_spanned!(blame(ty.span())=> (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error));
+                quote!(#case { #member: #error, .. } => #judge.unwrap_or(#otherwise).within(#kind),)
+            }
+            (None, None) => quote!(#case { .. } => #otherwise.with_kind(#kind),),
         }
-        (None, None) => None,
     });
 
     // A generic error shows only its bounds, so without this one its verdict would be lost.

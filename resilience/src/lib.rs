@@ -99,6 +99,7 @@ pub mod call {
 
 /// What [`Registry::snapshot`] and [`Registry::explain`] return.
 pub mod report {
+    pub use crate::base::failures::RecentFailures;
     pub use crate::mechanism::latency::Latency;
     pub use crate::registry::{
         BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot,

@@ -140,7 +140,8 @@ impl Expansion<'_> {
                 loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments, &mut #kept, #reporter) { break #ended; } }
             }
         } else {
-            quote!(#attempt #call.settle_last(#arguments))
+            let describe = self.describe();
+            quote!(#attempt #call.settle_last(#arguments, #describe))
         };
         Ok((before_call, attempts))
     }
@@ -185,14 +186,25 @@ impl Expansion<'_> {
     fn classify(&self) -> TokenStream {
         let span = blame(self.error);
         let (path, [result, error]) = (self.path(span), ["__result", "__error"].map(|name| Ident::new(name, span)));
-        self.options.classify.clone().unwrap_or_else(|| {
-            quote_spanned! {span=>
+        let Some(given) = &self.options.classify else {
+            return quote_spanned! {span=>
                 |#result| #path::judge_result(#result, |#error| {
                     use #path::dispatch::*;
                     (&&&&&&&&&#path::Dispatch::of(#error)).judge().verdict(#error)
                 })
-            }
-        })
+            };
+        };
+        let (path, [returns, result, error]) =
+            (self.path(Span::call_site()), ["returns", "result", "error"].map(hidden));
+        let usual = quote!(|#error| {
+            use #path::dispatch::*;
+            (&&&&#path::Dispatch::of(#error)).usual(#error)
+        });
+        if self.options.can_hedge() {
+            quote!(#returns.classify_hedged(#given, #usual))
+        } else {
+            quote!(|#result| #returns.classify(#result, #given, #usual))
+        }
     }
 
     fn describe(&self) -> TokenStream {

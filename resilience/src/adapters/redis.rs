@@ -2,7 +2,7 @@
 
 use redis::{ErrorKind, ParsingError, RedisError, ServerError};
 
-use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::classify::{Classify, FailureKind, Known, Verdict};
 use crate::base::rejection::Rejection;
 
 inventory::submit!(Known(Known::judge::<RedisError>));
@@ -21,7 +21,7 @@ impl Classify for RedisError {
         if let Some(code) = self.code() {
             return by_code(code, self.detail());
         }
-        match self.kind() {
+        let verdict = match self.kind() {
             // Whatever the kind: a server that is down may show as a socket file that is not found.
             ErrorKind::Io => Rejection::find(self).map_or(Verdict::transient(), |rejection| rejection.classify()),
             ErrorKind::ClusterConnectionNotFound
@@ -30,7 +30,12 @@ impl Classify for RedisError {
             ErrorKind::InvalidClientConfig | ErrorKind::EmptySentinelList => Verdict::permanent().not_sent(),
             // `Parse` too, which is how a reply of another type than the caller's shows, a missing key's among them.
             _ => Verdict::permanent(),
-        }
+        };
+        verdict.or_kind(|| match self.kind() {
+            _ if self.is_timeout() => FailureKind::TIMEOUT,
+            _ if self.is_connection_refusal() => FailureKind::named("Redis ConnectionRefused"),
+            kind => FailureKind::spelt(format_args!("Redis {kind:?}")),
+        })
     }
 
     /// Its source would only repeat its text.
@@ -51,7 +56,7 @@ fn by_reply(reply: &ServerError) -> Verdict {
 }
 
 fn by_code(code: &str, detail: Option<&str>) -> Verdict {
-    match code {
+    let verdict = match code {
         "LOADING" | "BUSY" | "CLUSTERDOWN" | "MASTERDOWN" | "READONLY" | "NOREPLICAS" => Verdict::transient(),
         "ERR" if detail.is_some_and(|detail| detail.starts_with("max number of clients")) => Verdict::transient(),
         // A slot is moving between nodes that are well.
@@ -59,5 +64,7 @@ fn by_code(code: &str, detail: Option<&str>) -> Verdict {
         // It is out of memory, or cannot save.
         "OOM" | "MISCONF" => Verdict::fatal(),
         _ => Verdict::permanent(),
-    }
+    };
+    // Only the codes above, since a script may reply with any.
+    verdict.or_kind(|| FailureKind::spelt(format_args!("Redis {code}")))
 }

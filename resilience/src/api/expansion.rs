@@ -13,6 +13,7 @@ pub use std::{any::type_name_of_val, pin::pin};
 pub use inventory::submit;
 use pin_project_lite::pin_project;
 
+use crate::base::classify::dispatch::keep_kind;
 pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::key::AsKey;
@@ -27,8 +28,9 @@ pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
 pub mod dispatch {
     pub use super::{ByClone, ByNothing, KeepsError, KeepsNothing, KeepsResult};
     pub use crate::base::classify::dispatch::{
-        AsDisplay, AsError, AsNothing, FindError, FindNothing, ViaBound, ViaClassify, ViaDerive, ViaNothing,
-        ViaPointer, ViaPointerBound, ViaPointerSources, ViaReport, ViaSources,
+        AsDisplay, AsError, AsNothing, FindError, FindNothing, UsualNothing, UsualOwn, UsualReport, UsualSources,
+        ViaBound, ViaClassify, ViaDerive, ViaNothing, ViaPointer, ViaPointerBound, ViaPointerSources, ViaReport,
+        ViaSources,
     };
 }
 
@@ -76,6 +78,27 @@ impl<T, E> Returns<T, E> {
     #[inline]
     pub fn attempts<F: FnMut() -> Fut, Fut: Future<Output = Result<T, E>>>(&self, attempts: F) -> F {
         attempts
+    }
+
+    /// Calls the `classify` option. `usual` gives the verdict that an error would have had, whose kind is kept.
+    #[inline]
+    pub fn classify(
+        &self,
+        result: &Result<T, E>,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+        usual: impl FnOnce(&E) -> Option<Verdict>,
+    ) -> Verdict {
+        keep_kind(classify(result), result, usual)
+    }
+
+    /// The same, for attempts that share one closure.
+    #[inline]
+    pub fn classify_hedged<F: FnMut(&Result<T, E>) -> Verdict, U: Fn(&E) -> Option<Verdict>>(
+        &self,
+        mut classify: F,
+        usual: U,
+    ) -> impl FnMut(&Result<T, E>) -> Verdict + use<T, E, F, U> {
+        move |result| keep_kind(classify(result), result, &usual)
     }
 
     /// The `on_retry` option.

@@ -5,8 +5,10 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::Duration;
 
+use tracing::field::DebugValue;
 use tracing::level_filters::LevelFilter;
 
+use crate::base::failures::RecentFailures;
 use crate::base::rejection::Rejection;
 
 /// The state of a circuit.
@@ -93,7 +95,8 @@ impl Cause {
     }
 }
 
-/// Something that a policy did. No event holds a call's arguments, key or error.
+/// Something that a policy did. No event holds a call's arguments. An `error` and a `key` are there only after
+/// [`report_error_text`](crate::Registry::report_error_text) and [`report_keys`](crate::Registry::report_keys).
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Event {
@@ -106,6 +109,12 @@ pub enum Event {
         attempt: u32,
         /// The backoff before the next.
         wait: Duration,
+        /// The failure's [kind](crate::Verdict::kind).
+        kind: &'static str,
+        /// The text of the call's last error.
+        error: Option<Arc<str>>,
+        /// The call's key.
+        key: Option<Arc<str>>,
     },
     /// An extra attempt started.
     #[non_exhaustive]
@@ -128,6 +137,12 @@ pub enum Event {
         cause: Cause,
         /// Whether it was the circuit of one key.
         keyed: bool,
+        /// That key, if a call with it has failed.
+        key: Option<Arc<str>>,
+        /// What was failing, if it has opened.
+        failures: RecentFailures,
+        /// The reason that was given for a force.
+        reason: Option<Arc<str>>,
     },
     /// An attempt was refused.
     #[non_exhaustive]
@@ -150,6 +165,12 @@ pub enum Event {
     Fallback {
         /// The policy's name.
         policy: Arc<str>,
+        /// The [kind](crate::Verdict::kind) of the failure, or of the rejection, such as `circuit_open`.
+        kind: &'static str,
+        /// The text of the call's last error.
+        error: Option<Arc<str>>,
+        /// The call's key.
+        key: Option<Arc<str>>,
     },
     /// A configuration took effect that differs from the last, or that follows a failure.
     #[non_exhaustive]
@@ -191,32 +212,50 @@ impl Event {
     fn trace(&self) {
         use tracing::{debug, info, trace, warn};
         match self {
-            Self::Retry { policy, attempt, wait } => debug!(?policy, attempt, ?wait, "retrying"),
+            Self::Retry { policy, attempt, wait, kind, error, key } => {
+                debug!(?policy, attempt, ?wait, kind, error = quoted(error), key = quoted(key), "retrying");
+            }
             Self::Hedge { policy, attempt } => debug!(?policy, attempt, "hedging"),
-            Self::StateChanged { circuit, from, to, cause, keyed } => {
+            Self::StateChanged { circuit, from, to, cause, keyed, key, failures, reason } => {
                 let alarming = self.begins_outage() || *to == CircuitState::ForcedOpen;
                 // Keys are many, so of each only the start and the end of an outage stand out.
                 let is_edge =
                     (*from, *to) == (CircuitState::Closed, CircuitState::Open) || *cause == Cause::ProbesSucceeded;
                 let subject = if *keyed { "the circuit of a key" } else { "circuit" };
                 let (from, to, cause) = (from.as_str(), to.as_str(), cause.as_str());
+                let (key, error, reason) = (quoted(key), quoted(&failures.last_error), quoted(reason));
+                let failures = (!failures.kinds.is_empty()).then(|| failures.to_string());
                 match (!self.is_probing() && (!keyed || is_edge), alarming) {
-                    (false, _) => debug!(?circuit, from, to, cause, "{subject} is {to}"),
-                    (true, true) => warn!(?circuit, from, to, cause, "{subject} is {to}"),
-                    (true, false) => info!(?circuit, from, to, cause, "{subject} is {to}"),
+                    (false, _) => debug!(?circuit, key, from, to, cause, failures, error, reason, "{subject} is {to}"),
+                    (true, true) => warn!(?circuit, key, from, to, cause, failures, error, reason, "{subject} is {to}"),
+                    (true, false) => {
+                        info!(?circuit, key, from, to, cause, failures, error, reason, "{subject} is {to}")
+                    }
                 }
             }
             Self::Rejected { policy, rejection } => {
                 trace!(?policy, kind = rejection.kind().as_str(), by = rejection.name(), "rejected");
             }
             Self::TimedOut { policy, rejection } => debug!(?policy, kind = rejection.kind().as_str(), "timed out"),
-            Self::Fallback { policy } => trace!(?policy, "falling back"),
+            Self::Fallback { policy, kind, error, key } => {
+                trace!(?policy, kind, error = quoted(error), key = quoted(key), "falling back");
+            }
             Self::Reloaded { source, changes } => info!(?source, changes, "configuration applied"),
             Self::ReloadFailed { source, error } => {
                 tracing::error!(?source, problems = ?error.problems(), "configuration refused; the last good one stays");
             }
         }
     }
+}
+
+/// A user's text as a field of a log, where it can start no line of its own.
+pub(crate) fn quoted(text: &Option<Arc<str>>) -> Option<DebugValue<&str>> {
+    text.as_deref().map(tracing::field::debug)
+}
+
+/// Runs a subscriber or a listener. The panic hook has reported a panic already, and the call is not at fault.
+pub(crate) fn harmlessly(observe: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(observe));
 }
 
 /// Identifies a listener, so that it can be removed.
@@ -279,13 +318,12 @@ impl Events {
 
     /// Never call this under a lock.
     pub fn emit(&self, event: &Event) {
-        // The panic hook has reported a panic already, and the call that emits is not at fault.
-        let _ = catch_unwind(AssertUnwindSafe(|| event.trace()));
+        harmlessly(|| event.trace());
         let for_all = !event.is_per_call();
         if for_all || self.heard.load(Ordering::Relaxed) {
             let listeners = self.listeners.read().unwrap_or_else(PoisonError::into_inner).clone();
             for (_, _, listener) in listeners.iter().filter(|listener| for_all || listener.1 == Interest::Everything) {
-                let _ = catch_unwind(AssertUnwindSafe(|| listener(event)));
+                harmlessly(|| listener(event));
             }
         }
     }

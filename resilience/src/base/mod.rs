@@ -3,5 +3,6 @@
 pub(crate) mod classify;
 pub(crate) mod error;
 pub(crate) mod event;
+pub(crate) mod failures;
 pub(crate) mod key;
 pub(crate) mod rejection;

@@ -103,6 +103,10 @@ impl LastError {
         text.shrink_to_fit();
         Self(Arc::new(text))
     }
+
+    pub fn text(&self) -> &str {
+        &self.0
+    }
 }
 
 impl fmt::Display for LastError {

@@ -130,6 +130,7 @@ impl Call {
     }
 
     fn set_waiting(&mut self, on: WaitOn, until: Time) -> Blocked {
+        self.trace_wait(on);
         self.attempt.state = State::Waiting(Wait { on, until });
         self.history.has_queued |= !matches!(on, WaitOn::Backoff(_));
         Blocked::Waiting
@@ -217,6 +218,7 @@ impl Call {
             self.clear_retry(now)?;
         }
         self.take_permits(Some(waker))?;
+        self.trace_start();
         self.start(Some(now))?;
         self.list_rerun(waker);
         Ok(())

@@ -5,8 +5,10 @@ use std::sync::Arc;
 use super::attempt::{Attempt, State};
 use super::context::{self, Frame, StateId};
 use super::decide::Repeat;
-use super::plan::{KeyStates, Plan};
+use super::explain::Waited;
+use super::plan::{Binding, KeyStates, Plan};
 use super::plan_cell::{PlanCell, PlanRef};
+use crate::base::classify::FailureKind;
 use crate::base::event::Event;
 use crate::base::rejection::{LastError, RejectionKind};
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
@@ -47,8 +49,12 @@ pub(super) struct History {
     pub last_backoff: OptionalDuration,
     /// When a hedge was last started or skipped.
     pub last_hedge: Option<Time>,
-    /// The text of the latest error that another attempt has followed.
+    /// The text of the latest error that another attempt has followed, or that telemetry is to have.
     pub last_error: Option<LastError>,
+    /// That of the latest outcome.
+    pub last_kind: Option<FailureKind>,
+    /// Only if the caller has a span.
+    pub waited: Waited,
     /// The attempts that have run and ended.
     pub attempts_run: u32,
     /// One of them may have sent something.
@@ -236,6 +242,14 @@ impl Params {
     #[inline]
     pub fn key_tag(&self) -> Option<KeyTag> {
         self.keyed.as_ref()?.tag
+    }
+
+    /// A call keeps no copy of its key, so it is known only if it has a state of its own.
+    pub fn key(&self) -> Option<&str> {
+        let (states, keyed) = (&self.plan.states, self.keyed.as_ref()?);
+        Binding::key(&states.circuit, &keyed.circuit)
+            .or_else(|| Binding::key(&states.rate_limit, &keyed.rate_limit))
+            .or_else(|| Binding::key(&states.bulkhead, &keyed.bulkhead))
     }
 
     /// The stricter of the caller's word and the policy's.

@@ -203,6 +203,7 @@ impl Call {
         reporter: &mut Reporter<'_, E, H>,
     ) -> Option<Classified> {
         let classified = self.classify(outcome, classify);
+        let classified = self.examine(outcome, classified, reporter.describe);
         let (attempt, rejection) = (self.attempt.number, self.cut_short(classified));
         if self.succeed_at_first_try(classified) || self.end_hedged_attempt(classified, others_running) {
             return Some(classified);

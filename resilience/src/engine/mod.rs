@@ -14,6 +14,7 @@
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
 //! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
+//! `explain.rs` tells telemetry why an attempt failed, and where the time went.
 
 mod admit;
 mod attempt;
@@ -23,6 +24,7 @@ mod context;
 mod deadline;
 mod decide;
 mod driver;
+mod explain;
 mod hedge;
 mod keeper;
 #[cfg(test)]

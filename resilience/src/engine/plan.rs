@@ -10,6 +10,7 @@ use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::chaos::Faults;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counters;
+use crate::mechanism::failures::PolicyFailures;
 use crate::mechanism::keyed::{Choice, Keyed, State};
 use crate::mechanism::latency::Histogram;
 use crate::mechanism::rate_limit::RateLimiter;
@@ -26,6 +27,7 @@ use crate::runtime::registry_context::RegistryContext;
 pub(crate) struct PolicyState {
     pub name: Arc<str>,
     pub counters: Counters,
+    pub failures: PolicyFailures,
     /// Set once the registry measures latency.
     pub latency: OnceLock<Box<Histogram>>,
     pub slowest_answer: SlowestAnswer,
@@ -41,6 +43,7 @@ impl PolicyState {
         Self {
             name: name.into(),
             counters: Counters::new(),
+            failures: PolicyFailures::default(),
             latency: OnceLock::new(),
             slowest_answer: SlowestAnswer::default(),
             budget: Budget::default(),
@@ -74,6 +77,11 @@ impl<S: State> Binding<S> {
     #[inline]
     pub(super) fn state<'a>(&'a self, choice: Option<&'a Choice<S>>) -> &'a S {
         choice.map_or(&self.keyed.unkeyed, |choice| self.keyed.state(choice))
+    }
+
+    /// The key of a call that has made this choice, if it has a state of its own here.
+    pub(super) fn key<'a>(binding: &'a Option<Self>, choice: &'a Choice<S>) -> Option<&'a str> {
+        binding.as_ref()?.keyed.key(choice)
     }
 }
 

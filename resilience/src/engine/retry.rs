@@ -7,7 +7,7 @@ use super::admit::Blocked;
 use super::attempt::{State, Wait, WaitOn};
 use super::call::Call;
 use super::decide::{Next, Trigger, decide};
-use crate::base::event::{CircuitState, Event};
+use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::{Counter, StopReason};
@@ -61,7 +61,7 @@ impl Call {
         self.budgets(grant.to_answering_key).for_each(|budget| budget.grant(clock::now()));
         self.attempt.grant = Some(grant);
         self.count(Counter::Retry);
-        self.emit(|policy| Event::Retry { policy, attempt: self.attempt.number - 1, wait });
+        self.emit_retry(wait);
     }
 
     /// The retry has an outcome, or never will.

@@ -9,7 +9,7 @@ use super::decide::{Facts, Gate, Next, Trigger, decide};
 use super::keeper::{Keeper, Kept};
 use super::nested;
 use super::on_retry::{OnRetry, Reporter, Retrying};
-use crate::base::classify::{Health, Verdict};
+use crate::base::classify::{FailureKind, Health, Verdict};
 use crate::base::event::Event;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::mechanism::circuit::Ticket;
@@ -82,6 +82,7 @@ impl Call {
             self.finish_with_earlier(classified);
             return Some(self.make_result(earlier, classified, reject));
         }
+        let classified = self.examine(&outcome, classified, reporter.describe);
         self.history.can_hold_back = keeper.can_keep(&outcome);
         let (attempt, rejection, others_running) = (self.attempt.number, self.cut_short(classified), false);
         let next = self.end_attempt(classified, others_running);
@@ -109,9 +110,11 @@ impl Call {
         outcome: Outcome<T, E>,
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
+        describe: fn(&E) -> Option<String>,
     ) -> Ended<T, E> {
         let classified = self.classify(&outcome, classify);
         if !self.succeed_at_first_try(classified) {
+            let classified = self.examine(&outcome, classified, describe);
             self.end_last_attempt(classified);
         }
         self.make_result(outcome, classified, reject)
@@ -220,8 +223,9 @@ impl Call {
     }
 
     /// Tells the counters, the listeners, the circuit and the rate limit how an attempt went.
-    fn record(&mut self, Classified { verdict, rejection, .. }: Classified) {
+    fn record(&mut self, classified @ Classified { verdict, rejection, .. }: Classified) {
         self.leave_fast_path();
+        self.note_outcome(classified);
         match rejection {
             Some(kind) if kind.is_timeout() => {
                 self.count(Counter::Timeout);
@@ -351,11 +355,13 @@ impl Call {
         let refused_retry = verdict.is_refusal() && rejection.is_some() && self.history.last_failed;
         self.attempt.hand_in_ticket(&self.params, if refused_retry { Health::Failure } else { verdict.health() });
         self.attempt.release(&self.params, classified.overloaded());
-        self.count_end(match rejection {
-            Some(kind) => Counter::Rejected(kind),
-            None if verdict.is_success() => Counter::Succeeded,
-            None => Counter::Failed,
-        });
+        let (counter, outcome) = match rejection {
+            Some(kind) => (Counter::Rejected(kind), "rejected"),
+            None if verdict.is_success() => (Counter::Succeeded, "succeeded"),
+            None => (Counter::Failed, "failed"),
+        };
+        self.count_end(counter);
+        self.trace_end(outcome);
         if self.falls_back(classified) {
             self.count_fallback();
         }
@@ -396,7 +402,9 @@ impl Call {
     pub(super) fn cancel(&mut self) {
         match self.attempt.state {
             State::New => {}
-            _ if self.attempt.in_body => self.end_last_attempt(Classified::of(Verdict::fatal())),
+            _ if self.attempt.in_body => {
+                self.end_last_attempt(Classified::of(Verdict::fatal().of_kind(FailureKind::PANIC)))
+            }
             // A reader that stops at the last item it needs must still be able to close a circuit.
             State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
             _ => {
@@ -404,8 +412,10 @@ impl Call {
                 self.end_grant(false);
                 self.leave_circuit();
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
+                self.history.attempts_run = self.history.attempts_run.saturating_add(attempt.has_started().into());
                 self.abandon(&mut attempt);
                 self.count_end(Counter::Cancelled);
+                self.trace_end("cancelled");
             }
         }
     }
@@ -449,6 +459,6 @@ impl Call {
 
     pub(crate) fn count_fallback(&self) {
         self.count(Counter::Fallback);
-        self.emit(|policy| Event::Fallback { policy });
+        self.emit_fallback();
     }
 }

@@ -37,7 +37,7 @@ pub(super) struct Watch {
     /// The rest of its [`StallId`], once its bulkhead has listed it.
     listed: Option<NonZeroU32>,
     has_reported: bool,
-    is_cut: bool,
+    pub is_cut: bool,
 }
 
 struct Limits {
@@ -164,7 +164,8 @@ impl Call {
         let Limits { overdue_after, stall_after: Some(stall_after), .. } = *limits else { return };
         if let Some(circuit) = self.params.circuit().filter(|_| waited >= overdue_after) {
             let is_first_report = !std::mem::replace(&mut watch.has_reported, true);
-            circuit.note_unanswered(Unanswered { waited, overdue_after, stall_after, is_first_report, is_last_report });
+            let report = Unanswered { waited, overdue_after, stall_after, is_first_report, is_last_report };
+            circuit.note_unanswered(report, self.shown_key());
         }
     }
 

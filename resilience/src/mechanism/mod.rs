@@ -5,6 +5,7 @@ pub(crate) mod bulkhead;
 pub(crate) mod chaos;
 pub(crate) mod circuit;
 pub(crate) mod counters;
+pub(crate) mod failures;
 pub(crate) mod keyed;
 pub(crate) mod latency;
 pub(crate) mod rate_limit;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::options::{Group, Options};
+use crate::base::failures::Detail;
+use crate::options::{Group, Options, Origin};
 
 /// A circuit, a bulkhead or a rate limit, by name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +32,7 @@ pub(crate) struct Layer {
     pub defaults: Options,
     pub policies: BTreeMap<Arc<str>, Options>,
     pub states: BTreeMap<StateId, Options>,
+    pub switches: BTreeMap<Detail, (bool, Origin)>,
 }
 
 /// A file with its environment.

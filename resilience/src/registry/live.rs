@@ -21,7 +21,7 @@ use crate::runtime::sync::Deferred;
 
 #[derive(Default)]
 pub(super) struct Live {
-    context: Arc<RegistryContext>,
+    pub context: Arc<RegistryContext>,
     /// Those that something defines or that a function refers to.
     pub policies: NameTable<PlanCell>,
     /// Each has plans of its own, since it may be unable to do all that its policy says.

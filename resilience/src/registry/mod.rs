@@ -27,6 +27,7 @@ mod sharing;
 mod site;
 mod snapshot;
 mod state_definitions;
+mod switches;
 
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -52,6 +53,7 @@ pub use snapshot::{
 
 use crate::base::error::Error;
 use crate::base::event::{Event, ListenerId};
+use crate::base::failures::Detail;
 use crate::engine::PlanCell;
 use crate::options::Options;
 use crate::runtime::random::Random;
@@ -97,6 +99,7 @@ struct RegistryState {
     model: Model,
     live: Live,
     reloads: ReloadSnapshot,
+    switches_in_code: [bool; Detail::ALL.len()],
     #[cfg(feature = "config")]
     watch: Watch,
     #[cfg(feature = "admin")]

@@ -8,6 +8,7 @@ use super::model::Model;
 use super::{Registry, RegistryState};
 use crate::base::error::Error;
 use crate::base::event::Event;
+use crate::base::failures::Detail;
 use crate::options::{Group, Options, Origin};
 use crate::runtime::sync::Deferred;
 
@@ -109,6 +110,7 @@ impl RegistryState {
     pub(super) fn replace_model(&mut self, next: Model, warnings: Vec<String>, later: &mut Deferred) -> usize {
         let previous = std::mem::replace(&mut self.model, next);
         self.live.commit(&self.model, &previous.everything().union(self.model.everything()), later);
+        self.commit_switches();
 
         let layers = previous.layers().into_iter().zip(self.model.layers());
         let changes: Vec<Change> = layers.flat_map(|(old, new)| changes(old, new)).collect();
@@ -137,8 +139,8 @@ impl Change {
 }
 
 fn changes(old: &Layer, new: &Layer) -> Vec<Change> {
+    let mut changes: Vec<Change> = Detail::ALL.into_iter().filter_map(|detail| switched(detail, old, new)).collect();
     let (old, new) = (entries(old), entries(new));
-    let mut changes = Vec::new();
     for entry in old.keys().chain(new.keys()).collect::<BTreeSet<_>>() {
         let (old, new) = (old.get(entry), new.get(entry));
         if old == new {
@@ -160,6 +162,13 @@ fn changes(old: &Layer, new: &Layer) -> Vec<Change> {
         }));
     }
     changes
+}
+
+fn switched(detail: Detail, old: &Layer, new: &Layer) -> Option<Change> {
+    let (old, new) = (old.switches.get(&detail), new.switches.get(&detail));
+    let [from, to] = [old, new].map(|switch| switch.map(|(on, _)| on.to_string()));
+    let (setting, origin) = (key_path(&[Detail::SECTION, detail.name()]), new.or(old)?.1.clone());
+    (from != to).then_some(Change { setting, from, to, origin })
 }
 
 /// The kind and the name of an entry, or `None` for the defaults.

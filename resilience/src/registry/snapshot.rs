@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use super::{Registry, RegistryState};
 use crate::base::event::{Cause, CircuitState};
+use crate::base::failures::RecentFailures;
 use crate::base::rejection::RejectionKind;
 use crate::engine::PlanCell;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::circuit::{CircuitBreaker, Status};
 use crate::mechanism::counters::{Counter, StopReason, Totals};
+use crate::mechanism::failures::FailureSummary;
 use crate::mechanism::keyed::Keyed;
 use crate::mechanism::latency::Latency;
 use crate::mechanism::rate_limit::RateLimiter;
@@ -79,6 +81,11 @@ pub struct PolicySnapshot {
     pub hedges: u64,
     /// The calls that turned to their fallback.
     pub fallbacks: u64,
+    /// The attempts that failed, by [kind](crate::Verdict::kind), in order. Permanent errors are left out, and any kind
+    /// after the first 20 counts as `other`.
+    pub failures: Vec<(&'static str, u64)>,
+    /// What has failed in the last 30 s.
+    pub recent_failures: RecentFailures,
     /// The balance of the retry or hedge budget, if there is one.
     pub budget: Option<f64>,
     /// How long its calls took, after [`Registry::measure_latency`].
@@ -86,7 +93,7 @@ pub struct PolicySnapshot {
     pub(crate) totals: Totals,
 }
 
-/// A circuit. All but the counts of keys is about the state that calls without a key meet.
+/// A circuit. All but the counts of keys and `recent_failures` is about the state that calls without a key meet.
 ///
 /// Where every call has an origin as its key, as under the reqwest middleware, the state and the window are instead
 /// those of the only origin, or of the best one once all are open.
@@ -115,6 +122,8 @@ pub struct CircuitSnapshot {
     pub failures: u64,
     /// The slow calls among them.
     pub slow: u64,
+    /// The failures that keep it or any key's circuit open, or else those in their windows.
+    pub recent_failures: RecentFailures,
     /// How often its state has changed.
     pub state_changes: u64,
     /// How often it has opened. The breaks of one outage count once.
@@ -277,6 +286,8 @@ impl PolicySnapshot {
             retries: totals.get(Counter::Retry),
             hedges: totals.get(Counter::Hedge),
             fallbacks: totals.get(Counter::Fallback),
+            failures: plan.policy_state.failures.totals(),
+            recent_failures: plan.policy_state.failures.recent(clock::now(), &plan.policy_state.context.switches),
             budget: plan.balance(),
             latency: plan.policy_state.latency.get().map(|histogram| histogram.read()),
             totals,
@@ -305,11 +316,14 @@ impl CircuitSnapshot {
         let force = status.force.as_ref();
         let (mut keys_by_state, mut keys_in_break) = ([0; CircuitState::ALL.len()], 0);
         let mut keys_by_clock = keys_by_state;
+        let (mut of_open, mut of_others) = (FailureSummary::default(), FailureSummary::default());
         let mut shared_keys = status.in_sync.map(|_| SharedKeys::default());
         keyed.for_each(|key, circuit| {
+            let state = circuit.state();
+            let is_open = matches!(state, CircuitState::Open | CircuitState::HalfOpen);
+            circuit.add_failures_to(if is_open { &mut of_open } else { &mut of_others }, now);
             if key.is_some() {
                 shared_keys.iter_mut().for_each(|keys| keys.count(circuit.in_sync(now)));
-                let state = circuit.state();
                 let status = (state != CircuitState::Closed).then(|| circuit.status(clock::now()));
                 keys_by_state[state as usize] += 1;
                 keys_by_clock[status.as_ref().map_or(state, Status::state_by_clock) as usize] += 1;
@@ -330,6 +344,7 @@ impl CircuitSnapshot {
             calls: status.window.calls,
             failures: status.window.failures,
             slow: status.window.slow,
+            recent_failures: of_open.or(of_others).finish(&keyed.unkeyed.context().switches),
             state_changes,
             outages,
             keys: keys_by_state.iter().sum(),

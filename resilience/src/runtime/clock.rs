@@ -42,7 +42,6 @@ impl Time {
         span.map(|span| self + span)
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn before(self, span: Duration) -> Self {
         Self::from_nanos(self.as_nanos().saturating_sub(nanos(span)))
     }

@@ -5,12 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::base::event::Events;
+use crate::base::failures::Switches;
 use crate::runtime::random::Random;
 use crate::runtime::timer::LazyAlarms;
 
 #[derive(Default)]
 pub(crate) struct RegistryContext {
     pub events: Events,
+    pub switches: Switches,
     pub random: Random,
     /// Those of the attempts that are watched for stalls.
     pub lazy_alarms: LazyAlarms,

@@ -119,7 +119,7 @@ impl PolicyLayer {
             _ => Verdict::transient(),
         };
         call.set_caller_is_slow(outcome.is_err() && upload.is_late());
-        let result = call.settle_last(outcome, |_| verdict, |rejection| rejection).result;
+        let result = call.settle_last(outcome, |_| verdict, |rejection| rejection, |_| None).result;
 
         let outcome = result.as_ref().map(Response::status).map_err(|rejection| Some(rejection.kind()));
         if let Some(response) = self.fallback.as_ref().and_then(|fallback| fall_back(call, outcome, || fallback())) {

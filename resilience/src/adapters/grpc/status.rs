@@ -9,8 +9,9 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, ConnectError, Status, TimeoutExpired};
 
 use super::timeout;
+use crate::adapters::http::http_kind;
 use crate::base::classify::known::with_sources;
-use crate::base::classify::{Classify, Health, Known, Verdict};
+use crate::base::classify::{Classify, FailureKind, Health, Known, Verdict};
 use crate::base::rejection::{Rejection, RejectionKind, sources};
 use crate::runtime::clock;
 
@@ -35,17 +36,27 @@ impl Classify for Status {
         if let Some(rejection) = Rejection::find(self) {
             return rejection.classify();
         }
-        let verdict = without_pushback(self);
+        let (verdict, kind) = (without_pushback(self), kind_of(self));
+        let verdict = verdict.of_kind(kind);
         let Some(pushback) = self.metadata().get(PUSHBACK).filter(|_| verdict.is_retryable()) else { return verdict };
         match pushback.to_str().ok().and_then(|millis| millis.parse().ok()) {
             Some(millis) => verdict.retry_after(Duration::from_millis(millis)),
-            None if verdict.health() == Health::Failure => Verdict::fatal(),
-            None => Verdict::refused(),
+            None if verdict.health() == Health::Failure => Verdict::fatal().of_kind(kind),
+            None => Verdict::refused().of_kind(kind),
         }
     }
 
     fn describe(&self) -> Option<String> {
         Some(with_sources(self))
+    }
+}
+
+/// A status that was made on this side says what became of the connection.
+fn kind_of(status: &Status) -> FailureKind {
+    match sources(status).filter_map(<dyn Error>::downcast_ref::<std::io::Error>).last() {
+        _ if is_timeout(status) => FailureKind::TIMEOUT,
+        Some(cause) => FailureKind::spelt(format_args!("gRPC {:?}({:?})", status.code(), cause.kind())),
+        None => FailureKind::spelt(format_args!("gRPC {:?}", status.code())),
     }
 }
 
@@ -108,6 +119,7 @@ pub(super) fn by_http_status(status: StatusCode) -> Verdict {
         502..=504 => Code::Unavailable,
         _ => Code::Unknown,
     })
+    .or_kind(|| http_kind(status))
 }
 
 /// A rate limit is `ResourceExhausted`, a timeout `DeadlineExceeded`, an undefined name `Internal`, and any other

@@ -25,7 +25,7 @@ use http::Extensions;
 
 pub(crate) use guarded_body::GuardedBody;
 pub(crate) use replay::Replay;
-pub(crate) use rules::{DEFAULT_RULES, fall_back};
+pub(crate) use rules::{DEFAULT_RULES, fall_back, http_kind};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 
 use crate::base::key::AsKey;

@@ -7,8 +7,8 @@ use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 
 use crate::adapters::http::DEFAULT_RULES;
-use crate::base::classify::known::with_sources;
-use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::classify::known::{io_kind, with_sources};
+use crate::base::classify::{Classify, FailureKind, Known, Verdict};
 use crate::base::rejection::{Rejection, sources};
 
 inventory::submit!(Known(Known::judge::<reqwest::Error>));
@@ -37,8 +37,19 @@ impl Classify for reqwest::Error {
         } else if self.is_decode() && causes().count() < 2 {
             // A body that breaks off is `is_decode` too, but its cause has a cause, and a parser's complaint has none.
             Verdict::permanent()
+        } else if self.is_timeout() && !self.is_connect() {
+            Verdict::transient().of_kind(FailureKind::TIMEOUT)
         } else {
+            let step = if self.is_connect() {
+                "connect"
+            } else if self.is_request() {
+                "request"
+            } else {
+                "response"
+            };
             Verdict::transient()
+                .of_kind(causes().filter_map(<dyn Error>::downcast_ref).last().map(io_kind))
+                .within(step)
         }
     }
 

@@ -156,7 +156,7 @@ impl Exchange<'_> {
         let url = self.spare.as_ref().map(|spare| &spare.url).or(self.url.as_deref());
         let is_ours = url.is_some() && error.url() == url;
         if error.is_connect() && is_ours && !self.middleware.may_redirect {
-            Verdict::transient().not_sent()
+            Verdict::transient().not_sent().of_kind(error.classify().failure_kind())
         } else if error.is_timeout() && self.upload.is_late() {
             Verdict::uncounted()
         } else {
@@ -261,7 +261,7 @@ impl Middleware for PolicyMiddleware {
                     && !self.holds_body
                     && let Ok(result) = outcome
                 {
-                    call.settle_last::<(), ()>(Ok(Ok(())), |_| verdict, drop);
+                    call.settle_last::<(), ()>(Ok(Ok(())), |_| verdict, drop, |_| None);
                     return result;
                 }
                 call.set_caller_is_slow(outcome.is_err() && exchange.upload.is_late());

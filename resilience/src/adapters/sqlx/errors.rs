@@ -5,8 +5,8 @@ use std::error::Error as StdError;
 use sqlx::Error;
 use sqlx::error::DatabaseError;
 
-use crate::base::classify::known::with_sources;
-use crate::base::classify::{Classify, Known, Verdict};
+use crate::base::classify::known::{io_kind, with_sources};
+use crate::base::classify::{Classify, FailureKind, Known, Verdict};
 use crate::base::rejection::{Rejection, sources};
 
 inventory::submit!(Known(Known::judge::<Error>));
@@ -27,10 +27,14 @@ impl Classify for Error {
         match self {
             Self::Database(answer) => by_code(&**answer),
             // Whatever the kind: a server that is down may show as a socket file that is not found.
-            Self::Io(error) => Rejection::find(error).map_or(Verdict::transient(), |rejection| rejection.classify()),
+            Self::Io(error) => Rejection::find(error)
+                .map_or(Verdict::transient().of_kind(io_kind(error)), |rejection| rejection.classify()),
             // The pool retries refused connections itself, so this is how an outage shows.
-            Self::PoolTimedOut => Verdict::transient(),
-            Self::Tls(_) | Self::Protocol(_) | Self::WorkerCrashed | Self::BeginFailed => Verdict::fatal(),
+            Self::PoolTimedOut => Verdict::transient().with_kind("PoolTimedOut"),
+            Self::Tls(_) => Verdict::fatal().with_kind("Tls"),
+            Self::Protocol(_) => Verdict::fatal().with_kind("Protocol"),
+            Self::WorkerCrashed => Verdict::fatal().with_kind("WorkerCrashed"),
+            Self::BeginFailed => Verdict::fatal().with_kind("BeginFailed"),
             // These are raised on this side, before the statement goes out.
             Self::Configuration(_)
             | Self::InvalidArgument(_)
@@ -64,8 +68,10 @@ fn by_code(answer: &dyn DatabaseError) -> Verdict {
     let code = answer.code().unwrap_or_default();
     // An SQLSTATE has five characters, and SQLite's result codes have at most four digits.
     match code.parse() {
-        Ok(number) if code.len() < 5 => by_sqlite_code(number),
-        _ => by_sqlstate(&code),
+        Ok(number) if code.len() < 5 => {
+            by_sqlite_code(number).of_kind(FailureKind::spelt(format_args!("SQLite {number}")))
+        }
+        _ => by_sqlstate(&code).of_kind(FailureKind::spelt(format_args!("SQLSTATE {code:.5}"))),
     }
 }
 

@@ -8,7 +8,7 @@ use futures_core::{FusedStream, Stream};
 use pin_project_lite::pin_project;
 
 use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
-use crate::base::classify::Verdict;
+use crate::base::classify::{FailureKind, Verdict};
 use crate::base::key::AsKey;
 use crate::base::rejection::Rejection;
 use crate::engine::{Attempts, Call, KeepError, NoHook, OnRetry, Part, Reporter, Retrying, StreamGuard};
@@ -225,7 +225,7 @@ where
                     stream.poll_next(cx).map(|item| match &item {
                         Some(Ok(_)) => Part::More(item),
                         Some(Err(error)) => {
-                            let verdict = this.classify.classify(error);
+                            let verdict = this.classify.classify(error).or_kind(FailureKind::of_type::<E>);
                             Part::Last(item, verdict)
                         }
                         None => Part::Last(item, Verdict::success()),

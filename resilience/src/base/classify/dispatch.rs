@@ -152,6 +152,40 @@ describers! {
     AsNothing for Dispatch<E> where [] => |_| None;
 }
 
+/// Picks how to learn the kind of an error that the `classify` option has judged: `(&&&&Dispatch::of(error)).usual(error)`.
+macro_rules! usual_verdicts {
+    ($($step:ident for $probe:ty where [$($bound:tt)*] => $judge:ident;)*) => {$(
+        /// One way to find the verdict that an error would have had.
+        pub trait $step<E: ?Sized> {
+            /// The verdict, if there is one.
+            fn usual(&self, error: &E) -> Option<Verdict>;
+        }
+
+        impl<E> $step<E> for $probe where $($bound)* {
+            fn usual(&self, error: &E) -> Option<Verdict> {
+                $judge.verdict(error)
+            }
+        }
+    )*};
+}
+
+usual_verdicts! {
+    UsualOwn for &&&Dispatch<E> where [E: Classify] => Own;
+    UsualSources for &&Dispatch<E> where [E: Error] => Sources;
+    UsualReport for &Dispatch<E> where [E: Deref<Target = dyn Error + Send + Sync>] => Report;
+    UsualNothing for Dispatch<E> where [] => Unknown;
+}
+
+/// The verdict that the `classify` option has given a result, with the kind that its error has anyway.
+#[inline]
+pub(crate) fn keep_kind<T, E>(
+    verdict: Verdict,
+    result: &Result<T, E>,
+    usual: impl FnOnce(&E) -> Option<Verdict>,
+) -> Verdict {
+    verdict.or_kind(|| usual(result.as_ref().err()?)?.failure_kind())
+}
+
 /// The verdict on a result, given the verdict on its error.
 #[inline]
 pub fn judge_result<T, E>(result: &Result<T, E>, judge: impl FnOnce(&E) -> Option<Verdict>) -> Verdict {

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 
 use super::mark::mark_on;
-use super::{Classify, Verdict};
+use super::{Classify, FailureKind, Verdict};
 use crate::base::rejection::{Details, Rejection, RejectionKind, sources};
 
 /// An error type that keeps its verdict inside a `dyn Error`. The derive and the adapters register theirs.
@@ -110,25 +110,31 @@ impl Classify for io::Error {
     fn classify(&self) -> Verdict {
         use io::ErrorKind::*;
         if let Some(verdict) = self.get_ref().and_then(|payload| in_chain(payload)) {
-            return verdict;
+            return verdict.or_kind(|| io_kind(self));
         }
-        match self.kind() {
+        let verdict = match self.kind() {
             NotFound | PermissionDenied | AlreadyExists | InvalidInput | InvalidData | Unsupported | NotADirectory
             | IsADirectory | DirectoryNotEmpty | ReadOnlyFilesystem | NotSeekable | FileTooLarge | CrossesDevices
             | TooManyLinks | InvalidFilename | ArgumentListTooLong => Verdict::permanent(),
             _ => Verdict::transient(),
-        }
+        };
+        verdict.of_kind(io_kind(self))
     }
+}
+
+pub(crate) fn io_kind(error: &io::Error) -> FailureKind {
+    FailureKind::spelt(format_args!("{:?}", error.kind()))
 }
 
 impl Details {
     /// The verdict on a rejection that a nested call returned.
     fn verdict(&self) -> Verdict {
-        match self.kind {
+        let verdict = match self.kind {
             _ if self.circumstances.is_excused => Verdict::conflict(),
             kind if kind.is_timeout() || kind == RejectionKind::Injected => Verdict::transient(),
             _ => Verdict::refused(),
-        }
+        };
+        verdict.of_kind(FailureKind::of_rejection(self.kind))
     }
 }
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::error::Error;
 use std::{fmt, io};
 
-use super::{Classify, Verdict};
+use super::{Classify, FailureKind, Verdict};
 use crate::base::rejection::{Rejection, sources};
 
 type Shared = dyn Error + Send + Sync;
@@ -28,11 +28,17 @@ type Shared = dyn Error + Send + Sync;
 /// `B` is inferred: it is `dyn Error` for a box that is not `Send`.
 pub trait Mark<T, B: Classify + ?Sized = Shared>: Sized {
     #[doc(hidden)]
+    type Unmarked;
+
+    #[doc(hidden)]
     fn with_boxed_error(self) -> Result<T, Box<B>>;
 
     /// Gives the error any verdict, such as one with a server's hint.
     fn mark(self, verdict: Verdict) -> Result<T, Marked<B>> {
-        self.with_boxed_error().map_err(|error| Marked { error, verdict })
+        self.with_boxed_error().map_err(|error| {
+            let kind = || error.classify().failure_kind().unwrap_or_else(FailureKind::of_type::<Self::Unmarked>);
+            Marked { verdict: verdict.or_kind(kind), error }
+        })
     }
 
     /// Marks the error [permanent](Verdict::permanent).
@@ -62,18 +68,24 @@ pub trait Mark<T, B: Classify + ?Sized = Shared>: Sized {
 }
 
 impl<T, E: Into<Box<Shared>> + 'static> Mark<T, Shared> for Result<T, E> {
+    type Unmarked = E;
+
     fn with_boxed_error(self) -> Result<T, Box<Shared>> {
         self.map_err(boxed)
     }
 }
 
 impl<T> Mark<T, dyn Error> for Result<T, Box<dyn Error>> {
+    type Unmarked = Box<dyn Error>;
+
     fn with_boxed_error(self) -> Self {
         self
     }
 }
 
 impl<T> Mark<T, dyn Error> for Result<T, Marked<dyn Error>> {
+    type Unmarked = Box<dyn Error>;
+
     fn with_boxed_error(self) -> Result<T, Box<dyn Error>> {
         self.map_err(Into::into)
     }

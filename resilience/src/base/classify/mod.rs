@@ -1,10 +1,12 @@
 //! What an outcome means: whether to retry it, count it against the circuit, or fall back.
 
 pub(crate) mod dispatch;
+mod kind;
 pub(crate) mod known;
 mod mark;
 mod verdict;
 
+pub(crate) use kind::FailureKind;
 pub use known::Known;
 pub use mark::{Mark, Marked};
 pub(crate) use verdict::Health;
@@ -25,7 +27,7 @@ pub use verdict::Verdict;
 ///     fn classify(&self) -> Verdict {
 ///         match self {
 ///             Self::BadRequest => Verdict::permanent(),
-///             Self::Busy { retry_after } => Verdict::transient().retry_after(*retry_after),
+///             Self::Busy { retry_after } => Verdict::transient().retry_after(*retry_after).with_kind("Busy"),
 ///         }
 ///     }
 /// }

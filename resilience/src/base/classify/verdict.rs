@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use super::FailureKind;
+
 /// What an attempt's outcome means.
 ///
 /// | Verdict | Retried | For the circuit | Fallback runs |
@@ -11,13 +13,23 @@ use std::time::Duration;
 /// | [`permanent`](Self::permanent) | no | success, unless [`not_sent`](Self::not_sent) | no |
 /// | [`fatal`](Self::fatal) | no | failure | yes |
 /// | [`conflict`](Self::conflict) | yes | not counted | yes |
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Verdict {
     class: Class,
     pub(crate) hint: Option<Duration>,
     pub(crate) not_sent: bool,
+    kind: Option<FailureKind>,
 }
+
+/// The [kind](Verdict::kind) decides nothing, and is left out.
+impl PartialEq for Verdict {
+    fn eq(&self, other: &Self) -> bool {
+        (self.class, self.hint, self.not_sent) == (other.class, other.hint, other.not_sent)
+    }
+}
+
+impl Eq for Verdict {}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Class {
@@ -50,7 +62,7 @@ impl Health {
 
 impl Verdict {
     const fn new(class: Class) -> Self {
-        Self { class, hint: None, not_sent: false }
+        Self { class, hint: None, not_sent: false, kind: None }
     }
 
     /// The dependency did its job.
@@ -102,6 +114,59 @@ impl Verdict {
     pub const fn not_sent(mut self) -> Self {
         self.not_sent = true;
         self
+    }
+
+    /// Names the failure's [kind](Self::kind), of which the first 64 bytes are kept.
+    pub fn with_kind(self, kind: &'static str) -> Self {
+        self.of_kind(FailureKind::named(kind))
+    }
+
+    /// What logs, events and metrics call the failure: fixed text with no user data. Without one they give the error's
+    /// type.
+    ///
+    /// | Error | Kind |
+    /// |---|---|
+    /// | a derived enum | the variant, with the kind of the error that decides for it: `Busy`, `Io(BrokenPipe)` |
+    /// | `io::Error` | its `ErrorKind`: `ConnectionRefused` |
+    /// | HTTP, gRPC | `HTTP 503`, `connect(ConnectionRefused)`, `gRPC Unavailable` |
+    /// | sqlx, Redis | `SQLSTATE 57P01`, `SQLite 5`, `PoolTimedOut`, `Redis LOADING` |
+    ///
+    /// ```
+    /// use resilience::Classify;
+    /// use std::io::{Error, ErrorKind};
+    ///
+    /// assert_eq!(Error::from(ErrorKind::BrokenPipe).classify().kind(), Some("BrokenPipe"));
+    /// ```
+    pub fn kind(self) -> Option<&'static str> {
+        self.kind.map(FailureKind::as_str)
+    }
+
+    /// The verdict of a variant, or of a step, that has this one's error inside.
+    #[doc(hidden)]
+    pub fn within(self, name: &'static str) -> Self {
+        match self.kind() {
+            Some(inner) => self.of_kind(FailureKind::spelt(format_args!("{name}({inner})"))),
+            None => self.with_kind(name),
+        }
+    }
+
+    pub(crate) fn of_kind(self, kind: impl Into<Option<FailureKind>>) -> Self {
+        Self { kind: kind.into(), ..self }
+    }
+
+    /// Gives a kind to a failure that has none.
+    pub(crate) fn or_kind<K: Into<Option<FailureKind>>>(self, kind: impl FnOnce() -> K) -> Self {
+        if self.kind.is_none() && self.is_trouble() { self.of_kind(kind()) } else { self }
+    }
+
+    pub(crate) fn failure_kind(self) -> Option<FailureKind> {
+        self.kind
+    }
+
+    /// Whether telemetry counts it by its kind: it is retried, or counts against the circuit.
+    #[inline]
+    pub(crate) fn is_trouble(self) -> bool {
+        matches!(self.class, Class::Transient | Class::Fatal | Class::Conflict)
     }
 
     /// Whether it is a [`success`](Self::success).

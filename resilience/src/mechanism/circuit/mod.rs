@@ -31,8 +31,10 @@ pub(crate) use silence::Unanswered;
 use stripe_counts::StripeCounts;
 pub(crate) use window::Totals;
 
-use crate::base::classify::Health;
+use crate::base::classify::{FailureKind, Health};
 use crate::base::event::{Cause, CircuitState, Event};
+use crate::base::failures::Detail;
+use crate::mechanism::failures::{Failure, FailureLog, FailureSummary};
 use crate::mechanism::keyed::State;
 use crate::options::{CircuitSettings, Options, StallAfter};
 use crate::runtime::clock::{self, Time};
@@ -61,6 +63,8 @@ struct Locked {
     enrolled: StripeSet,
     changes: u64,
     outages: u64,
+    /// Boxed, since each key has a circuit.
+    failures: Option<Box<FailureLog>>,
 }
 
 /// A circuit at one moment.
@@ -96,7 +100,13 @@ impl CircuitBreaker {
             slow_after: AtomicU64::new(0),
             refusals_that_matter: AtomicU64::new(0),
             counts: StripeCounts::new(narrow),
-            locked: Mutex::new(Locked { machine, enrolled: StripeSet::default(), changes: 0, outages: 0 }),
+            locked: Mutex::new(Locked {
+                machine,
+                enrolled: StripeSet::default(),
+                changes: 0,
+                outages: 0,
+                failures: None,
+            }),
             name: name.clone(),
             keyed: false,
             context: context.clone(),
@@ -206,11 +216,33 @@ impl CircuitBreaker {
         self.locked.lock().machine.settings.stall_after
     }
 
-    pub fn note_unanswered(&self, report: Unanswered) {
+    /// `key` is for telemetry.
+    pub fn note_unanswered(&self, report: Unanswered, key: Option<Arc<str>>) {
         let now = clock::now();
-        self.decide(now, None, &mut Deferred::default(), |machine| {
+        self.decide_with_log(now, None, &mut Deferred::default(), |machine, failures| {
+            let before = machine.epoch;
             machine.note_unanswered(report, now, &self.context.random);
+            if machine.epoch != before {
+                let stalled = Failure { kind: FailureKind::STALLED, at: now, text: None, key };
+                failures.get_or_insert_default().add_many(&stalled, machine.min_calls(), machine.settings.window);
+            }
         });
+    }
+
+    /// Keeps a failure for telemetry, before its ticket is handed in.
+    pub fn note_failure(&self, failure: Failure) {
+        let Locked { machine, failures, .. } = &mut *self.locked.lock();
+        failures.get_or_insert_default().add(failure, machine.settings.window);
+    }
+
+    /// Adds the failures in its window, or those that keep it open however old they are.
+    pub fn add_failures_to(&self, summary: &mut FailureSummary, now: Time) {
+        let Locked { machine, failures: Some(failures), .. } = &*self.locked.lock() else { return };
+        summary.add(failures, machine.current_outage().map_or(now.before(machine.settings.window), |_| Time::MIN));
+    }
+
+    pub fn context(&self) -> &RegistryContext {
+        &self.context
     }
 
     pub fn excuse_silence(&self) {
@@ -256,7 +288,7 @@ impl CircuitBreaker {
         if self.locked.lock().machine.force_has_ended(now) {
             self.decide(now, None, &mut Deferred::default(), |_| ());
         }
-        let Locked { machine, enrolled, changes, outages } = &mut *self.locked.lock();
+        let Locked { machine, enrolled, changes, outages, .. } = &mut *self.locked.lock();
         machine.add_successes(self.counts.collect(*enrolled));
         Status {
             state: machine.state(),
@@ -280,13 +312,22 @@ impl CircuitBreaker {
         later: &mut Deferred,
         step: impl FnOnce(&mut Machine) -> R,
     ) -> R {
+        self.decide_with_log(now, stripe, later, |machine, _| step(machine))
+    }
+
+    fn decide_with_log<R>(
+        &self,
+        now: Time,
+        stripe: Option<Stripe>,
+        later: &mut Deferred,
+        step: impl FnOnce(&mut Machine, &mut Option<Box<FailureLog>>) -> R,
+    ) -> R {
         let mut locked = self.locked.lock();
-        let Locked { machine, enrolled, changes, outages } = &mut *locked;
+        let Locked { machine, enrolled, changes, outages, failures } = &mut *locked;
         let (from, epoch) = (machine.state(), machine.epoch);
         machine.catch_up(self.counts.collect(*enrolled), now);
         self.collect_refusals(machine);
-        let result = step(machine);
-        let (to, cause) = (machine.state(), machine.cause);
+        let result = step(machine, failures);
 
         if machine.epoch != epoch {
             *enrolled = StripeSet::default();
@@ -299,14 +340,35 @@ impl CircuitBreaker {
         self.fast_window.set(fast_window);
         self.publish(machine);
 
-        if from != to {
+        if from != machine.state() {
             *changes += 1;
-            let event = Event::StateChanged { circuit: self.name.clone(), from, to, cause, keyed: self.keyed };
+            let event = self.change_from(from, machine, failures.as_deref_mut());
             *outages += u64::from(event.begins_outage());
             let context = self.context.clone();
             later.push(move || context.events.emit(&event));
         }
         result
+    }
+
+    /// The event for a change of state. The failures of an outage end with it.
+    fn change_from(&self, from: CircuitState, machine: &Machine, log: Option<&mut FailureLog>) -> Event {
+        let (to, switches, mut summary) = (machine.state(), &self.context.switches, FailureSummary::default());
+        let key = log.as_ref().filter(|_| self.keyed).and_then(|log| switches.show(Detail::Keys, log.key()));
+        match (to, log) {
+            (CircuitState::Open, Some(log)) => summary.add(log, Time::MIN),
+            (CircuitState::Closed | CircuitState::ForcedClosed, Some(log)) => log.clear(),
+            _ => {}
+        }
+        Event::StateChanged {
+            circuit: self.name.clone(),
+            from,
+            to,
+            cause: machine.cause,
+            keyed: self.keyed,
+            key,
+            failures: summary.finish(switches),
+            reason: machine.forced.as_ref().and_then(|force| force.reason.clone()),
+        }
     }
 
     fn collect_refusals(&self, machine: &mut Machine) {

@@ -207,6 +207,14 @@ impl<S: State> Keyed<S> {
         }
     }
 
+    pub fn key<'a>(&'a self, choice: &'a Choice<S>) -> Option<&'a str> {
+        match choice {
+            Choice::Pinned(index) => self.pinned[index % PINNED].get().map(|(_, entry)| &*entry.key),
+            Choice::Entry(entry) => Some(&entry.key),
+            Choice::Unkeyed | Choice::Overflow(_) => None,
+        }
+    }
+
     /// A key that is given at run time cannot fail a build. Its call uses the unkeyed state, which keeps to the fleet's
     /// quota.
     #[cold]

@@ -63,7 +63,7 @@ pub(super) fn timestamp(time: SystemTime) -> String {
 
 fn describe(event: &Event) -> Option<Value> {
     Some(match event {
-        Event::StateChanged { circuit, from, to, cause, keyed } => json!({
+        Event::StateChanged { circuit, from, to, cause, keyed, .. } => json!({
             "event": "state_changed",
             "circuit": **circuit,
             "from": from.as_str(),

@@ -6,6 +6,7 @@ use super::format::Format;
 use super::reader;
 use super::tree::Tree;
 use crate::base::error::Error;
+use crate::base::failures::Detail;
 use crate::options::Origin;
 use crate::registry::{Layer, fold};
 
@@ -39,7 +40,7 @@ fn path_of(variable: &str) -> Option<Vec<String>> {
     // No option lies deeper than a section, a name and a group.
     let mut path: Vec<String> = rest.splitn(4, SEPARATOR).map(str::to_lowercase).collect();
     if let [section, name, ..] = path.as_mut_slice()
-        && section != "defaults"
+        && !["defaults", Detail::SECTION].contains(&section.as_str())
     {
         *name = fold(name);
     }

@@ -141,7 +141,7 @@ impl Config {
         {
             pascal_case = pascal_case::read(&section, &origin)?;
             // The rest of a larger settings file is not ours to judge.
-            sections.retain(|word, _| reader::is_section(word));
+            sections.retain(|word, tree| reader::is_section(word, tree));
         }
         reader::read(&mut file, &tree, &origin)?;
         let (defaults, conflicts) = Options::merge([&file.defaults, &pascal_case].into_iter());

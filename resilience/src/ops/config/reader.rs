@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::tree::{Table, Tree};
 use crate::base::error::{Error, MAX_PROBLEMS};
+use crate::base::failures::Detail;
 use crate::options::{Entry, Group, Input, Key, Options, Origin, name_mistake, nearest};
 use crate::registry::{Layer, StateId, key_path, section};
 
@@ -14,16 +15,20 @@ pub(crate) fn read(layer: &mut Layer, tree: &Tree, source: &Origin) -> Result<()
     reader.finish()
 }
 
-/// Whether the word is one of ours at the top of a file.
-pub(super) fn is_section(word: &str) -> bool {
-    sections().contains(&word)
+/// Whether an entry at the top of a larger settings file is ours. Such a file may have a `telemetry` of its own.
+pub(super) fn is_section(word: &str, tree: &Tree) -> bool {
+    let is_switch = |name: &String| Detail::ALL.iter().any(|detail| detail.name() == name);
+    match word {
+        Detail::SECTION => tree.table().is_some_and(|table| table.keys().all(is_switch)),
+        _ => sections().contains(&word),
+    }
 }
 
 /// What has named entries: policies, and each kind of state.
 pub(crate) const NAMED: [Group; 4] = [Group::Policy, Group::Circuit, Group::Bulkhead, Group::RateLimit];
 
 fn sections() -> Vec<&'static str> {
-    ["defaults"].into_iter().chain(NAMED.map(section)).collect()
+    ["defaults"].into_iter().chain(NAMED.map(section)).chain([Detail::SECTION]).collect()
 }
 
 /// Walks a tree, and collects its problems with their places.
@@ -91,8 +96,21 @@ impl<'a> Reader<'a> {
             for (key, _) in layer.defaults.iter().filter(|(key, _)| key.is_name() || *key == Key::EXTENDS) {
                 self.complain(&[word], &format!("`{key}` cannot have a default: set it in a policy"));
             }
+        } else if word == Detail::SECTION {
+            self.each(&[word], tree, |reader, name, value| reader.switch(layer, name, value));
         } else if word != "$schema" {
             self.unknown(&[word], "section", &sections());
+        }
+    }
+
+    fn switch(&mut self, layer: &mut Layer, name: &str, value: &Tree) {
+        let path = [Detail::SECTION, name];
+        match (Detail::ALL.into_iter().find(|detail| detail.name() == name), value) {
+            (None, _) => self.unknown(&path, "option", &Detail::ALL.map(Detail::name)),
+            (Some(detail), Tree::Flag(on)) => {
+                _ = layer.switches.insert(detail, (*on, self.origin(&path, Origin::File)))
+            }
+            (Some(_), _) => self.complain(&path, &format!("`{name}` must be true or false, but is {value}")),
         }
     }
 

@@ -4,6 +4,7 @@ use serde_json_lenient::{Map, Value, json};
 
 use super::pascal_case;
 use super::reader::{NAMED, SIZE};
+use crate::base::failures::Detail;
 use crate::options::{Group, Key, Kind, MAX_NAME};
 use crate::registry::section;
 
@@ -20,6 +21,8 @@ pub(super) fn generate() -> String {
             json!({ "type": TABLE, "propertyNames": name(), "additionalProperties": entry }),
         );
     }
+    let switch = |detail: Detail| (detail.name().to_owned(), json!({ "type": "boolean", "description": detail.doc() }));
+    sections.insert(Detail::SECTION.to_owned(), table(Detail::ALL.map(switch).into_iter().collect()));
     for group in groups() {
         definitions.insert(group.name().to_owned(), table(group.keys().map(option).collect()));
     }

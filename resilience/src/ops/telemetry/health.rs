@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use crate::base::event::{Cause, CircuitState};
+use crate::base::failures::RecentFailures;
 use crate::registry::{CircuitSnapshot, Registry, Snapshot};
 
 /// How a service is doing, from best to worst. None of these calls for a restart, which mends no dependency.
@@ -62,6 +63,8 @@ pub struct CircuitHealth {
     pub age: Duration,
     /// Why it came to that state.
     pub cause: Cause,
+    /// The failures that keep it or any key's circuit open, or else those in their windows.
+    pub recent_failures: RecentFailures,
     /// The reason that was given for a force.
     pub force_reason: Option<String>,
     /// The time until the next probe, while it is open. Zero once the break has ended.
@@ -158,6 +161,7 @@ impl CircuitHealth {
             since: now.checked_sub(circuit.age).unwrap_or(SystemTime::UNIX_EPOCH),
             age: circuit.age,
             cause: circuit.cause,
+            recent_failures: circuit.recent_failures.clone(),
             force_reason: circuit.force_reason.clone(),
             retry_after: circuit.retry_after,
             critical,

@@ -40,6 +40,16 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.attempts)),
     },
     Metric {
+        name: "resilience_failures",
+        labels: &["policy", "kind"],
+        help: "Attempts that failed, by their kind. Permanent errors are left out.",
+        read: |all, put| {
+            for policy in &all.policies {
+                policy.failures.iter().for_each(|(kind, count)| put(&[&policy.name, kind], *count));
+            }
+        },
+    },
+    Metric {
         name: "resilience_timeouts",
         labels: &["policy"],
         help: "Attempts that a timeout or the deadline cut short.",

@@ -15,6 +15,7 @@ use super::problem::{Defect, Problem, ProblemKind, Subject};
 use super::resolved_policy::{ResolvedPolicy, Sources};
 use super::site::{Function, Implementor, Site};
 use super::state_definitions::{StateDefinitions, states_of};
+use crate::base::failures::Detail;
 use crate::options::{Conflict, Group, Key, Options, Origin};
 
 /// The longest chain of `extends`.
@@ -227,6 +228,11 @@ impl Model {
 
     pub fn defaults(&self) -> &Options {
         &self.defaults
+    }
+
+    /// What the environment or else the file says, if either does.
+    pub fn switch(&self, detail: Detail) -> Option<bool> {
+        [&self.written.environment, &self.written.file].iter().find_map(|layer| Some(layer.switches.get(&detail)?.0))
     }
 
     pub fn policy(&self, name: &str) -> Option<&ResolvedPolicy> {

@@ -96,3 +96,11 @@ async fn wrong_types_leave_a_cache_s_circuit_closed_and_an_outage_opens_it() {
     assert_eq!(Rejection::find(&refused).unwrap().kind(), RejectionKind::CircuitOpen);
     assert!(!refused.classify().is_retryable());
 }
+
+#[test]
+fn a_failures_kind_is_a_known_reply_or_what_became_of_the_connection() {
+    let kind = |error: RedisError| error.classify().kind();
+    assert_eq!(kind(reply("LOADING wait").unwrap_err()), Some("Redis LOADING"));
+    assert_eq!(kind(reply("ALICE has no credit").unwrap_err()), None);
+    assert_eq!(kind(std::io::Error::from(std::io::ErrorKind::TimedOut).into()), Some("timeout"));
+}

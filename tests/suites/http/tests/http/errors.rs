@@ -103,3 +103,15 @@ async fn no_error_and_no_log_line_holds_more_of_a_url_than_its_origin() {
     let said = format!("{refused} {refused:?} {status} {status:?} {open} {open:?} {logs}");
     assert!(!said.contains("secret"), "{said}");
 }
+
+#[tokio::test]
+async fn a_failures_kind_is_its_status_or_what_became_of_the_connection() {
+    let (setup, (_socket, closed)) = (Setup::new(&["circuit = {}"]), closed_port());
+    let (busy, broken, hung) = (Server::always(503).await, Server::always(500).await, Server::hung().await);
+    for url in [&busy.url, &broken.url, &closed] {
+        let _ = setup.client().get(url).send().await;
+    }
+    setup.client().get(&hung.url).timeout(ms(10)).send().await.unwrap_err();
+    let expected = ["HTTP 500", "HTTP 503", "connect(ConnectionRefused)", "timeout"];
+    assert_eq!(setup.counts().failures, expected.map(|kind| (kind, 1)));
+}

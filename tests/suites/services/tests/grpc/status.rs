@@ -30,6 +30,8 @@ async fn every_code_has_its_verdict_in_any_wrapper() {
         };
         let status = over_the_wire(Status::new(code, "no")).await;
         assert_verdict_survives_wrapping(|| status.clone(), verdict);
+        let kind = if code == Code::DeadlineExceeded { "timeout".to_owned() } else { format!("gRPC {code:?}") };
+        assert_eq!(status.classify().kind(), Some(&*kind));
     }
 }
 

@@ -84,3 +84,11 @@ async fn the_databases_answer_is_found_beneath_a_transparent_error_that_is_not_d
     let error = open(directory.path()).await.unwrap().execute("INSERT INTO orders VALUES (0)").await.unwrap_err();
     assert_eq!(BoxError::from(Hidden(error)).classify(), Verdict::permanent());
 }
+
+#[tokio::test]
+async fn a_failures_kind_is_the_databases_code() {
+    let directory = tempfile::tempdir().unwrap();
+    let (mut first, mut second) = (open(directory.path()).await.unwrap(), open(directory.path()).await.unwrap());
+    first.execute("BEGIN IMMEDIATE").await.unwrap();
+    assert_eq!(second.execute("BEGIN IMMEDIATE").await.unwrap_err().classify().kind(), Some("SQLite 5"));
+}

@@ -106,6 +106,7 @@ async fn keys_are_counted_and_never_become_labels() {
     let registry = Registry::new();
     let policy = Policy::builder("p").circuit(Circuit::new().consecutive_failures(1)).bulkhead(Bulkhead::new());
     let policy = policy.rate_limit(RateLimit::new().rate(5)).build_in(&registry).unwrap();
+    calls(&policy, 1, Err(tests::CONFLICT)).await;
     let before = backends::scrape(&registry)().0.len();
     for tenant in 0..100 {
         let outcome = if tenant < 30 { Err(TRANSIENT) } else { Ok(()) };

@@ -51,7 +51,8 @@ async fn an_annotated_function_is_timed() {
     fetch().await.unwrap();
     resilience::registry().measure_latency();
     fetch().await.unwrap();
-    assert_eq!(resilience::registry().snapshot().policies[0].latency.as_ref().unwrap().sum(), ms(40));
+    let policy = resilience::registry().snapshot().policies.into_iter().find(|policy| policy.name.ends_with("fetch"));
+    assert_eq!(policy.unwrap().latency.unwrap().sum(), ms(40));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,12 +1,14 @@
 //! Health, the event stream, and the metrics through each exporter's real backend.
 
 mod backends;
+mod causes;
 mod exporters;
 mod health;
 mod latency;
 mod manual;
 mod noise;
 mod server;
+mod spans;
 mod stream;
 
 use resilience::{Circuit, Policy, Registry};

@@ -12,7 +12,7 @@ async fn full_scrape() -> String {
     let registry = crate::stranded().await;
     registry.measure_latency();
     let policy = resilience::Policy::builder("p").retry(resilience::Retry::new()).bulkhead("p");
-    policy.build_in(&registry).unwrap();
+    tests::calls(&policy.build_in(&registry).unwrap(), 1, Err(tests::FATAL)).await;
     resilience::telemetry::prometheus::scrape(&registry)
 }
 
