@@ -53,8 +53,10 @@ pub fn router(registry: &Registry, upstreams: &[Upstream]) -> anyhow::Result<Rou
     let mut services = Services::new();
     for Upstream { name, url } in upstreams {
         let policy = registry.policy(name).with_context(|| format!("the configuration has no [policies.{name}]"))?;
-        let middleware = PolicyMiddleware::new(policy).per_origin(false);
-        let client = middleware.client_without_redirects(reqwest::Client::builder().no_proxy())?;
+        // A response that is still arriving takes a connection, so it keeps its slot.
+        let middleware = PolicyMiddleware::new(policy).per_origin(false).hold_body();
+        let as_sent = reqwest::Client::builder().no_proxy().no_gzip().no_brotli().no_zstd().no_deflate();
+        let client = middleware.client_without_redirects(as_sent)?;
         let earlier = services.insert(name.clone(), Service { url: url.clone(), client });
         ensure!(earlier.is_none(), "the upstream `{name}` is given twice");
     }

@@ -4,7 +4,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::attempt::{State, Timing, Wait, WaitOn};
-use super::call::Call;
+use super::call::{Call, Rest};
 use super::context::{self, StateId};
 use super::retry::Overtime;
 use crate::base::event::Event;
@@ -193,7 +193,7 @@ impl Call {
 
     #[inline]
     fn first_item(&self) -> Option<Duration> {
-        self.plan().stream.first_item.filter(|_| self.params.streaming)
+        self.plan().stream.first_item.filter(|_| self.params.streaming == Some(Rest::Held))
     }
 
     /// Goes on with an attempt that has had to wait.

@@ -39,7 +39,16 @@ pub(super) struct Params {
     is_unsafe: bool,
     pub has_fallback: bool,
     /// A success does not end the call, since the rest of its result is still to come.
-    pub streaming: bool,
+    pub streaming: Option<Rest>,
+}
+
+/// What a call keeps while the rest of its result arrives.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Rest {
+    /// Its permits and its deadline.
+    Held,
+    /// Only its verdict.
+    Watched,
 }
 
 #[derive(Default)]
@@ -118,7 +127,7 @@ impl Call {
             repeat,
             is_unsafe: false,
             has_fallback: false,
-            streaming: false,
+            streaming: None,
         })
     }
 
@@ -152,7 +161,34 @@ impl Call {
     /// Keeps the call going after a success, for a [`StreamGuard`](super::StreamGuard) to end.
     #[inline]
     pub(crate) fn set_streaming(&mut self) {
-        self.params.streaming = true;
+        self.params.streaming = Some(Rest::Held);
+    }
+
+    /// As [`set_streaming`](Self::set_streaming), but the slot is freed at the success, and the deadline ends there.
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn watch_rest(&mut self) {
+        self.params.streaming.get_or_insert(Rest::Watched);
+    }
+
+    /// Says whether the request's body can be sent again, which may change as it arrives.
+    #[cfg(feature = "reqwest")]
+    #[inline]
+    pub(crate) fn set_replayable(&mut self, is_replayable: bool) {
+        let at_best = if self.params.is_unsafe { Repeat::IfNotSent } else { Repeat::Always };
+        self.params.repeat = if is_replayable { at_best } else { Repeat::Never };
+    }
+
+    /// Runs a hook, for which [`attempt`](super::attempt()) is the one that has just ended.
+    #[cfg(feature = "reqwest")]
+    #[inline]
+    pub(crate) fn in_hook<R>(&self, hook: impl FnOnce() -> R) -> R {
+        context::with_attempt(self.attempt.number, hook)
+    }
+
+    /// The plan, for attempts to read while the call is being driven.
+    #[cfg(feature = "reqwest")]
+    pub(crate) fn share_plan(&self) -> impl std::ops::Deref<Target = Plan> + Send + Sync + use<> {
+        self.params.plan.clone()
     }
 
     /// Of several limits, the strictest holds.

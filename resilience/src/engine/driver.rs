@@ -82,6 +82,14 @@ pub struct AttemptFuture<'a, F> {
     timer: Timer,
 }
 
+#[cfg(any(feature = "axum", feature = "reqwest"))]
+impl<F> AttemptFuture<'_, F> {
+    #[inline]
+    pub(crate) fn call(&mut self) -> &mut Call {
+        self.call
+    }
+}
+
 impl<F: Future> Future for AttemptFuture<'_, F> {
     type Output = Result<F::Output, RejectionKind>;
 

@@ -140,7 +140,7 @@ pub(crate) struct Plan {
     /// The limit for a body. An adapter knows by itself which requests are safe.
     pub body_repeat: Repeat,
     pub stream: StreamSettings,
-    #[cfg_attr(not(any(feature = "axum", feature = "reqwest")), expect(dead_code, reason = "only these read it"))]
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP adapters read it"))]
     pub http: HttpSettings,
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::attempt::{Attempt, State};
-use super::call::Call;
+use super::call::{Call, Rest};
 use super::context;
 use super::decide::{Facts, Gate, Next, Trigger, decide};
 use super::keeper::{Keeper, Kept};
@@ -150,7 +150,11 @@ impl Call {
     /// Ends the call if it is the usual one: a single attempt, which succeeded. It is all that such a call does here.
     #[inline(always)]
     pub(super) fn succeed_at_first_try(&mut self, Classified { verdict, .. }: Classified) -> bool {
-        if !verdict.is_success() || verdict.hint.is_some() || self.history.left_fast_path || self.params.streaming {
+        if !verdict.is_success()
+            || verdict.hint.is_some()
+            || self.history.left_fast_path
+            || self.params.streaming.is_some()
+        {
             return false;
         }
         let soon = self.note_answer();
@@ -203,9 +207,10 @@ impl Call {
     }
 
     /// Keeps the attempt going, with its permits, if its success is only the first part of a result.
-    fn begin_streaming(&mut self, Classified { verdict, is_error, .. }: Classified) -> bool {
+    fn begin_streaming(&mut self, classified: Classified) -> bool {
+        let Classified { verdict, is_error, .. } = classified;
         let is_running = matches!(self.attempt.state, State::Running(_));
-        let begins = self.params.streaming && is_running && verdict.is_success() && !is_error;
+        let begins = self.params.streaming.is_some() && is_running && verdict.is_success() && !is_error;
         if begins {
             self.heed_hint(verdict);
             self.count(Counter::OtherAnswer);
@@ -217,7 +222,12 @@ impl Call {
                 self.attempt.hand_in_ticket(&self.params, Health::Success);
                 self.attempt.permits.ticket = self.params.circuit().and_then(|circuit| circuit.admit_if_clear());
             }
-            self.attempt.state = State::Streaming(self.attempt.span());
+            let span = self.attempt.span();
+            if self.params.streaming == Some(Rest::Watched) {
+                self.attempt.release(&self.params, classified.overloaded());
+                self.params.deadline = None;
+            }
+            self.attempt.state = State::Streaming(span);
         }
         begins
     }

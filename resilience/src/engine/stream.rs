@@ -28,6 +28,7 @@ pub(crate) struct StreamGuard {
     call: Option<Call>,
     /// Only with a deadline.
     watchdog: Option<Arc<Watchdog>>,
+    idle: Option<Duration>,
     /// `Some` while the reader waits for the source, with the end of `idle`.
     waiting: Option<Option<Time>>,
     /// Only with a deadline.
@@ -53,16 +54,29 @@ impl Pace {
 impl StreamGuard {
     /// The rest of a call, if it has been settled and is streaming.
     pub fn take(settled: &mut Call) -> Option<Self> {
-        matches!(settled.attempt.state, State::Streaming(_)).then(|| {
-            let mut call = replace(settled, Call::new(settled.params.clone()));
-            // A fallback cannot take back what the reader has had.
-            call.params.has_fallback = false;
-            let watchdog = call.params.deadline.map(Watchdog::new);
-            let pace = Pace { last_poll: call.params.deadline.map(|_| clock::now()), ..Pace::default() };
-            let mut guard = Self { call: Some(call), watchdog, waiting: None, pace, timer: Timer::default() };
-            guard.leave_with_watchdog();
-            guard
-        })
+        let idle = settled.plan().stream.idle;
+        matches!(settled.attempt.state, State::Streaming(_)).then(|| Self::new(settled, idle))
+    }
+
+    /// The rest of any settled call, with this limit on silence. If the call has ended, the guard records nothing more.
+    #[cfg(feature = "reqwest")]
+    pub fn with_idle(settled: &mut Call, idle: Duration) -> Self {
+        if settled.attempt.is_done() {
+            // It is over, so reading on is no new step for a call around the reader.
+            (settled.params.deadline, settled.attempt.has_entered) = (None, true);
+        }
+        Self::new(settled, Some(idle))
+    }
+
+    fn new(settled: &mut Call, idle: Option<Duration>) -> Self {
+        let mut call = replace(settled, Call::new(settled.params.clone()));
+        // A fallback cannot take back what the reader has had.
+        call.params.has_fallback = false;
+        let watchdog = call.params.deadline.map(Watchdog::new);
+        let pace = Pace { last_poll: call.params.deadline.map(|_| clock::now()), ..Pace::default() };
+        let mut guard = Self { call: Some(call), watchdog, idle, waiting: None, pace, timer: Timer::default() };
+        guard.leave_with_watchdog();
+        guard
     }
 
     /// Polls `source` for its next part, within the deadline and the `idle` timeout, and drops it after its last. `None`
@@ -98,7 +112,7 @@ impl StreamGuard {
         self.watchdog.take().inspect(|watchdog| watchdog.stand_down());
         Poll::Ready(self.call.take().map(|mut call| match last {
             Ok((part, verdict)) => {
-                call.end_last_attempt(Classified::of(verdict));
+                call.end_stream(Classified::of(verdict));
                 Ok(part)
             }
             Err(limit) => Err(call.cut(limit, is_slow)),
@@ -123,7 +137,7 @@ impl StreamGuard {
             self.waiting = None;
             return Poll::Ready(Ok(part));
         }
-        let idle_ends = *self.waiting.get_or_insert_with(|| clock::after(call.plan().stream.idle));
+        let idle_ends = *self.waiting.get_or_insert_with(|| clock::after(self.idle));
         let Some(cutoff) = call.params.cutoff(idle_ends, TimedOut) else { return Poll::Pending };
         ready!(self.timer.poll_until(cutoff.at, cx));
         Poll::Ready(Err(cutoff.limit))
@@ -151,11 +165,17 @@ impl Drop for StreamGuard {
 }
 
 impl Call {
+    fn end_stream(&mut self, classified: Classified) {
+        if !self.attempt.is_done() {
+            self.end_last_attempt(classified);
+        }
+    }
+
     /// Ends a streaming call that has run out of time.
     fn cut(&mut self, limit: RejectionKind, caller_is_slow: bool) -> Rejection {
         self.history.caller_is_slow = caller_is_slow;
         self.attempt.is_excused |= self.is_callers(limit);
-        self.end_last_attempt(self.classify_rejection(limit));
+        self.end_stream(self.classify_rejection(limit));
         self.rejection(limit)
     }
 }

@@ -162,7 +162,7 @@ pub(crate) const fn nearest<'a>(word: &str, mut known: &[&'a str]) -> Option<&'a
 }
 
 /// Levenshtein distance, ignoring case. No crate offers it as a `const fn`.
-const fn edit_distance(left: &[u8], right: &[u8]) -> usize {
+pub(crate) const fn edit_distance(left: &[u8], right: &[u8]) -> usize {
     const LONGEST: usize = 64;
     if left.len() >= LONGEST || right.len() >= LONGEST {
         return usize::MAX;

@@ -18,6 +18,8 @@ pub use check::{Entry, Finding, check_attribute};
 pub(crate) use define::{doc_link, off_doc};
 pub use input::{Input, constant};
 pub(crate) use mistake::Mistake;
+#[cfg(feature = "axum")]
+pub(crate) use mistake::edit_distance;
 #[cfg(feature = "config")]
 pub(crate) use mistake::nearest;
 #[cfg(feature = "config")]

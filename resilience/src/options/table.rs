@@ -235,24 +235,26 @@ group! {
     /// ```
     pub struct Http;
     Http => HttpSettings {
-        /// The statuses that are retried. Default: 408, 429, and 5xx but 501 and 505.
-        retry_statuses(&'static [u16]) -> Arc<[u16]>, Kind::Statuses, Derived(|_| server_errors_and(&[408, 429]));
+        /// The statuses that are retried. Default: 408, 421, 425, 429, and 5xx but 501, 505 and 511.
+        retry_statuses(&'static [u16]) -> Arc<[u16]>, Kind::Statuses, Derived(|_| server_errors_and(&[408, 421, 425, 429]));
         /// The statuses that count against the circuit; 408, 429 and other such 5xx are not counted, and the rest are
-        /// answers. Default: 5xx but 501 and 505.
+        /// answers. Default: 5xx but 501, 505 and 511.
         failure_statuses(&'static [u16]) -> Arc<[u16]>, Kind::Statuses, Derived(|_| server_errors_and(&[]));
         /// The methods that are safe to send twice. Default: GET, HEAD, OPTIONS and TRACE.
         retry_methods(&'static [&'static str]) -> Arc<[String]>, Kind::Methods,
             Is(Input::Words(&["GET", "HEAD", "OPTIONS", "TRACE"]));
         /// A header that the server enforces, so that a request which has it is safe to send twice.
         idempotency_header(&'static str) or no_idempotency_header -> Option<Arc<str>>, Kind::Header, Off;
-        /// The largest body buffered for replay, in bytes. Default: 65,536.
+        /// A header with the milliseconds that a request has left, which a client sends and a server keeps to.
+        deadline_header(&'static str) or no_deadline_header -> Option<Arc<str>>, Kind::Header, Off;
+        /// The most of a streamed body that is kept for replay, in bytes. Default: 65,536.
         replay_limit(u32) -> u32, COUNT, Is(Input::Whole(64 * 1024));
     }
 }
 
-/// 501 and 505 say that the server will never serve such a request, not that it is unwell.
+/// 501 and 505 say that the server will never serve such a request, not that it is unwell. 511 is a network's login.
 fn server_errors_and(others: &[u16]) -> Option<Value> {
-    let server_errors = (500..600).filter(|status| ![501, 505].contains(status));
+    let server_errors = (500..600).filter(|status| ![501, 505, 511].contains(status));
     Some(Value::Statuses(others.iter().copied().chain(server_errors).collect()))
 }
 

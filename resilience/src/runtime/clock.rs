@@ -77,7 +77,7 @@ pub(crate) fn nanos(span: Duration) -> u64 {
 }
 
 /// A duration in milliseconds, rounded up. It is cut as by [`nanos`].
-#[cfg(any(feature = "redis", feature = "tonic"))]
+#[cfg(any(feature = "redis", feature = "http"))]
 pub(crate) fn millis(span: Duration) -> u64 {
     nanos(span).div_ceil(1_000_000)
 }

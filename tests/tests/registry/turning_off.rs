@@ -11,13 +11,13 @@ deadline = "1m"
 retry = {}
 circuit = { failure_count = 5, consecutive_failures = 5, window_calls = 50, slow_after = "1s", max_open_for = "1h", ramp_up = "1s" }
 stream = { first_item = "1s", idle = "1s" }
-http = { idempotency_header = "Key" }
+http = { idempotency_header = "Key", deadline_header = "Left" }
 chaos = { error_ratio = 0.5, latency = "1s", seed = 1 }
 "#;
 
 type TurnOff = fn(PolicyBuilder) -> PolicyBuilder;
 
-const SETTERS: [(&str, TurnOff); 16] = [
+const SETTERS: [(&str, TurnOff); 17] = [
     ("timeout", PolicyBuilder::no_timeout),
     ("deadline", PolicyBuilder::no_deadline),
     ("circuit.outage_after", |policy| policy.circuit(const { Circuit::new().no_outage_after() })),
@@ -31,6 +31,7 @@ const SETTERS: [(&str, TurnOff); 16] = [
     ("stream.first_item", |policy| policy.stream(const { Streaming::new().no_first_item() })),
     ("stream.idle", |policy| policy.stream(const { Streaming::new().no_idle() })),
     ("http.idempotency_header", |policy| policy.http(const { Http::new().no_idempotency_header() })),
+    ("http.deadline_header", |policy| policy.http(const { Http::new().no_deadline_header() })),
     ("chaos.error_ratio", |policy| policy.chaos(const { Chaos::new().no_error_ratio() })),
     ("chaos.latency", |policy| policy.chaos(const { Chaos::new().no_latency() })),
     ("chaos.seed", |policy| policy.chaos(const { Chaos::new().no_seed() })),

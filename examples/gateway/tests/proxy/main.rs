@@ -145,6 +145,34 @@ async fn a_client_that_stalls_or_garbles_its_upload_opens_no_circuit() {
     assert_eq!(gateway.get("/shop").await.status(), 200);
 }
 
+fn stalling() -> Router {
+    Router::new()
+        .fallback(async || Body::from_stream(stream::iter([Ok::<_, Infallible>("a")]).chain(stream::pending())))
+}
+
+#[tokio::test]
+async fn a_hundred_stalled_bodies_keep_to_the_bulkhead() {
+    let gateway = Gateway::before(stalling(), "bulkhead = { concurrency = 20, queue = 0 }").await;
+    let responses = futures_util::future::join_all((0..100).map(|_| gateway.get("/shop"))).await;
+    let count = |status| responses.iter().filter(|response| response.status() == status).count();
+    assert_eq!((count(200), count(503)), (20, 80));
+}
+
+#[tokio::test]
+async fn a_stalled_body_is_cut_off_at_the_timeout_and_counted() {
+    let gateway = Gateway::before(stalling(), &format!("{TOUCHY}timeout = '1s'")).await;
+    assert!(!gateway.get("/shop").await.text().await.unwrap_err().is_timeout());
+    assert_eq!(gateway.get("/shop").await.headers()["x-circuit-breaker"], "open");
+}
+
+#[tokio::test]
+async fn a_post_whose_connection_breaks_after_delivery_is_502() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let gateway = Gateway::before_address(listener.local_addr().unwrap(), RETRY).await;
+    tokio::spawn(async move { listener.accept().await.unwrap().0.read_u8().await });
+    assert!(gateway.raw("POST /shop HTTP/1.1\nContent-Length: 3", "pay").await.starts_with("http/1.1 502"));
+}
+
 #[tokio::test]
 async fn bodies_flow_both_ways_before_either_has_ended() {
     let gateway = Gateway::before(Router::new().fallback(async |request: Request| request.into_body()), RETRY).await;

@@ -14,11 +14,13 @@ use tower_service::Service;
 
 use super::failure::{Failure, Judged};
 use super::routes::Routes;
-use crate::adapters::http::{GuardedBody, Upload, fall_back, read_extensions};
+use crate::adapters::http::{Briefed, GuardedBody, Upload, adopt_deadline, fall_back, http_kind, read_extensions};
 use crate::api::policy::Policy;
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
 use crate::engine::{Call, Outcome, Repeat, StreamGuard};
+
+type Classifier = dyn Fn(&Response) -> Option<Verdict> + Send + Sync;
 
 /// Runs handlers under policies, and answers a refused request as a [`Failure`] does.
 ///
@@ -30,6 +32,7 @@ use crate::engine::{Call, Outcome, Repeat, StreamGuard};
 pub struct PolicyLayer {
     routes: Routes,
     holds_body: bool,
+    classify: Option<Arc<Classifier>>,
     fallback: Option<Arc<dyn Fn() -> Response + Send + Sync>>,
 }
 
@@ -45,11 +48,14 @@ impl PolicyLayer {
     /// Lets the requests pass that no [`service`](Self::service) or [`endpoint`](Self::endpoint) covers. It goes by
     /// the matched route, so add it with `Router::layer`, not around the router.
     pub fn by_route() -> Self {
-        Self { routes: Routes::default(), holds_body: false, fallback: None }
+        Self { routes: Routes::default(), holds_body: false, classify: None, fallback: None }
     }
 
     /// Sets the policy of a service. A request's service is the `{service}` parameter of its route if there is one,
     /// and else the first segment that is a service's name: `orders` for `/orders/{id}` and `/api/v1/orders`.
+    ///
+    /// A layer cannot list its router's routes, so a name that matches none shows only as requests come. It is logged
+    /// once at `WARN`: when a request passes whose route has nearly that name, or after 1,000 that no service covered.
     pub fn service(mut self, name: impl AsRef<str>, policy: Policy) -> Self {
         self.routes.service(name.as_ref()).policy = Some(policy);
         self
@@ -66,6 +72,20 @@ impl PolicyLayer {
     /// `deadline` and `stream.idle` then cover the body. Otherwise a call ends when the handler returns.
     pub fn hold_body(self) -> Self {
         Self { holds_body: true, ..self }
+    }
+
+    /// Judges each response. It returns a [`Verdict`], or an `Option` in which `None` leaves the usual one. Only a
+    /// hint that it gives pauses the rate limit, since a handler's `Retry-After` is for one client.
+    ///
+    /// ```
+    /// # use resilience::{Policy, Verdict, axum::PolicyLayer};
+    /// # let policy = Policy::builder("search").circuit("search").build()?;
+    /// let layer = PolicyLayer::new(policy)
+    ///     .classify(|response| response.headers().contains_key("x-degraded").then_some(Verdict::transient()));
+    /// # Ok::<(), resilience::Error>(())
+    /// ```
+    pub fn classify<V: Into<Option<Verdict>>>(self, classify: impl Fn(&Response) -> V + Send + Sync + 'static) -> Self {
+        Self { classify: Some(Arc::new(move |response| classify(response).into())), ..self }
     }
 
     /// Answers in place of an open circuit or a handler's 5xx. Other rejections and timeouts are answered as usual.
@@ -92,14 +112,25 @@ impl PolicyLayer {
             let mut call = policy.plans.call();
             call.limit_repeats(Repeat::Never);
             read_extensions(&mut call, request.extensions());
+            adopt_deadline(&mut call, request.headers());
             if self.holds_body {
                 call.set_streaming();
             }
             let upload = watch(request.body_mut());
-            let run = async { Ok(handler.call(request).await.into_response()) };
-            let outcome = call.attempt(pin!(run)).await;
+            let outcome = {
+                let run = pin!(async { Ok(handler.call(request).await.into_response()) });
+                Briefed::new(call.attempt(run), |attempt| attempt.call().set_caller_is_slow(upload.is_late())).await
+            };
             Ok(self.answer(&mut call, outcome, upload, service))
         }
+    }
+
+    #[inline(always)]
+    fn judge(&self, call: &Call, response: &Response) -> Verdict {
+        let chosen = self.classify.as_ref().and_then(|classify| classify(response));
+        let chosen = chosen.map(|verdict| verdict.or_kind(|| http_kind(response.status())));
+        let of_cause = || response.extensions().get().map(|Judged(verdict)| *verdict);
+        chosen.or_else(of_cause).unwrap_or_else(|| call.plan().http.judge(response.status()))
     }
 
     /// Ends the call, and makes what the client gets.
@@ -112,13 +143,9 @@ impl PolicyLayer {
         service: &str,
     ) -> Response {
         let verdict = match &outcome {
-            Ok(Ok(response)) => upload.judge_response(match response.extensions().get() {
-                Some(Judged(verdict)) => *verdict,
-                None => call.plan().http.judge(response.status(), response.headers()),
-            }),
+            Ok(Ok(response)) => upload.judge_response(self.judge(call, response)),
             _ => Verdict::transient(),
         };
-        call.set_caller_is_slow(outcome.is_err() && upload.is_late());
         let result = call.settle_last(outcome, |_| verdict, |rejection| rejection, |_| None).result;
 
         let outcome = result.as_ref().map(Response::status).map_err(|rejection| Some(rejection.kind()));

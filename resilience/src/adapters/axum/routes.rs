@@ -3,18 +3,27 @@
 //! A route that fails to match would run unprotected, and nothing would say so. So every way to write the same route
 //! matches: with or without the prefixes of nested routers, and whatever its parameters are called.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
 use axum::RequestExt;
 use axum::extract::rejection::RawPathParamsRejection;
 use axum::extract::{MatchedPath, RawPathParams, Request};
 use foldhash::HashMap;
 
 use crate::api::policy::Policy;
+use crate::options::edit_distance;
+
+/// A service that has matched nothing while this many requests went by is reported.
+const MISSES_TO_WARN: u32 = 1_000;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Service {
     pub policy: Option<Policy>,
     /// By route, in order of [`shape`].
     endpoints: Vec<(String, Policy)>,
+    /// A request has had its name, or a warning has said that none has. The layer's copies on all routes share it.
+    is_accounted_for: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -22,6 +31,8 @@ pub(super) struct Routes {
     services: HashMap<String, Service>,
     /// For the requests that nothing else covers.
     pub rest: Option<Policy>,
+    /// The requests that no service has covered, up to [`MISSES_TO_WARN`].
+    misses: Arc<AtomicU32>,
 }
 
 impl Service {
@@ -30,6 +41,11 @@ impl Service {
             Ok(index) => self.endpoints[index].1 = policy,
             Err(index) => self.endpoints.insert(index, (route, policy)),
         }
+    }
+
+    /// `true` the first time.
+    fn account_for(&self) -> bool {
+        !self.is_accounted_for.load(Ordering::SeqCst) && !self.is_accounted_for.swap(true, Ordering::SeqCst)
     }
 
     fn search(&self, route: &str) -> Result<usize, usize> {
@@ -59,6 +75,7 @@ impl Routes {
         }
         let listed = |name: &str, route: &str, segment: usize| {
             let (name, service) = self.services.get_key_value(name)?;
+            service.account_for();
             Some((name.as_str(), service.policy(route, segment)?))
         };
         let matched = route(request);
@@ -68,11 +85,42 @@ impl Routes {
             // this large future out of every other request's.
             let params = Box::pin(request.extract_parts::<RawPathParams>()).await?;
             let name = params.iter().find(|(param, _)| *param == "service");
-            name.and_then(|(_, name)| listed(name, route(request), segment))
+            let (name, route) = (name.map(|(_, name)| name), route(request));
+            let found = name.and_then(|name| listed(name, route, segment));
+            if found.is_none() {
+                self.note_miss(route, name.into_iter());
+            }
+            found
         } else {
-            matched.split('/').enumerate().skip(1).find_map(|(segment, name)| listed(name, matched, segment))
+            let found =
+                matched.split('/').enumerate().skip(1).find_map(|(segment, name)| listed(name, matched, segment));
+            if found.is_none() {
+                self.note_miss(matched, matched.split('/'));
+            }
+            found
         };
         Ok(found.or(rest))
+    }
+
+    /// Warns of a service that looks misspelt, given the names by which a request found none.
+    fn note_miss<'a>(&self, route: &str, names: impl Iterator<Item = &'a str> + Clone) {
+        let count = |misses| (misses < MISSES_TO_WARN).then_some(misses + 1);
+        let Ok(earlier) = self.misses.fetch_update(Ordering::SeqCst, Ordering::SeqCst, count) else { return };
+        let misses = earlier + 1;
+        for (service, entry) in &self.services {
+            let is_near = |name: &str| edit_distance(name.as_bytes(), service.as_bytes()) <= (service.len() / 3).min(2);
+            if entry.is_accounted_for.load(Ordering::SeqCst) {
+                continue;
+            } else if names.clone().any(is_near) && entry.account_for() {
+                tracing::warn!(
+                    service,
+                    route,
+                    "a route has nearly the name of a service, whose policy it does not get"
+                );
+            } else if misses == MISSES_TO_WARN && entry.account_for() {
+                tracing::warn!(service, misses, "no request has matched a service yet; is its name that of a route?");
+            }
+        }
     }
 }
 

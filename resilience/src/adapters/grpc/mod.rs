@@ -29,6 +29,8 @@ mod timeout;
 pub use channel::{ChannelFuture, ChannelLayer, PolicyChannel};
 pub use response::ResponseBody;
 pub use server::{DeadlineFuture, DeadlineLayer, DeadlineService};
+#[cfg(feature = "axum")]
+pub(crate) use status::is_timeout;
 pub use timeout::request;
 
 use crate::adapters::http::BoxError;

@@ -90,7 +90,7 @@ fn by_code(code: Code) -> Verdict {
 }
 
 /// tonic reports its timeouts as `Cancelled`, and only the message of a server's one crosses the wire.
-pub(super) fn is_timeout(status: &Status) -> bool {
+pub(crate) fn is_timeout(status: &Status) -> bool {
     match status.code() {
         Code::Cancelled => status.message() == TimeoutExpired(()).to_string(),
         code => code == Code::DeadlineExceeded,

@@ -1,5 +1,6 @@
-//! A response's body that keeps its call's slot, and its verdict, until it ends, fails, idles or is dropped.
+//! A response's body that keeps its call's verdict, and perhaps its slot, until it ends, fails, idles or is dropped.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -41,7 +42,8 @@ impl<B: Body<Error: Into<BoxError>>> Body for GuardedBody<B> {
         };
         Poll::Ready(match ready!(this.guard.poll_next(cx, this.body, next, || this.upload.is_late())) {
             Some(Ok(frame)) => frame.map(|frame| frame.map_err(Into::into)),
-            Some(Err(rejection)) => Some(Err(rejection.into())),
+            // As an `io::Error`, so that reqwest's `is_timeout` knows it.
+            Some(Err(rejection)) => Some(Err(io::Error::from(rejection).into())),
             None => None,
         })
     }

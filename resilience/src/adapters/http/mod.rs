@@ -14,6 +14,8 @@
 // Each adapter uses a part of this.
 #![cfg_attr(not(all(feature = "axum", feature = "reqwest")), allow(dead_code, unused_imports))]
 
+mod briefed;
+mod deadline;
 mod guarded_body;
 mod replay;
 mod rules;
@@ -23,8 +25,10 @@ use std::sync::Arc;
 
 use http::Extensions;
 
+pub(crate) use briefed::Briefed;
+pub(crate) use deadline::{adopt_deadline, send_deadline};
 pub(crate) use guarded_body::GuardedBody;
-pub(crate) use replay::Replay;
+pub(crate) use replay::{Length, Replay};
 pub(crate) use rules::{DEFAULT_RULES, fall_back, http_kind};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 

@@ -1,6 +1,7 @@
 //! A short body that is still arriving, readable any number of times.
 //!
-//! It is recorded as the attempts read it, and not up front, so that a slow caller is under the policy's limits too.
+//! It is recorded as the attempts read it, and not up front, so that a slow caller is under the policy's limits too. One
+//! of unknown length may turn out too long. Its rest then goes, unrecorded, to the latest reading alone.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,35 +13,89 @@ use http_body::{Body, Frame, SizeHint};
 
 use super::{BoxError, UploadFailed};
 
+/// No more than this many bytes are ever recorded, whatever the source yields.
+#[derive(Clone, Copy)]
+pub(crate) enum Length {
+    Exactly(usize),
+    /// The body's length is unknown.
+    Limit(usize),
+}
+
+enum Source<B> {
+    Recording(B),
+    /// With the part that did not fit, until it is read.
+    TooLong(Option<Bytes>, B),
+    Ended(Option<HeaderMap>),
+    Failed,
+}
+
 struct Tape<B> {
-    /// `None` once it has ended.
-    source: Option<B>,
+    source: Source<B>,
+    length: Length,
     /// Copied, since each small frame may keep a large buffer alive.
     data: Vec<u8>,
-    trailers: Option<HeaderMap>,
-    failed: bool,
+    /// The number of the latest reading.
+    latest: u32,
+    /// Another reading may follow, so no earlier one may take what is not recorded.
+    is_reserved: bool,
     /// The source wakes only the reader that polled it last, so each reader that moves on wakes the others.
     readers: Vec<Waker>,
 }
 
+/// The body, from which readings are made.
+pub(crate) struct Replay<B>(Arc<Mutex<Tape<B>>>);
+
 /// One reading of the body.
-pub(crate) struct Replay<B> {
+pub(crate) struct Reading<B> {
     tape: Arc<Mutex<Tape<B>>>,
-    length: usize,
+    number: u32,
     position: usize,
     ended: bool,
 }
 
 impl<B> Replay<B> {
-    /// No more than `length` bytes are ever kept, whatever the source yields.
-    pub fn new(source: B, length: usize) -> Self {
-        let tape = Tape { source: Some(source), data: Vec::new(), trailers: None, failed: false, readers: Vec::new() };
-        Self { tape: Arc::new(Mutex::new(tape)), length, position: 0, ended: false }
+    pub fn new(source: B, length: Length) -> Self {
+        let source = Source::Recording(source);
+        let tape = Tape { source, length, data: Vec::new(), latest: 0, is_reserved: false, readers: Vec::new() };
+        Self(Arc::new(Mutex::new(tape)))
     }
 
-    /// Another reading, from the start.
-    pub fn again(&self) -> Self {
-        Self { tape: self.tape.clone(), length: self.length, position: 0, ended: false }
+    /// A reading from the start.
+    pub fn read(&self) -> Reading<B> {
+        let mut tape = lock(&self.0);
+        (tape.latest, tape.is_reserved) = (tape.latest.wrapping_add(1), false);
+        tape.wake_readers();
+        Reading { tape: self.0.clone(), number: tape.latest, position: 0, ended: false }
+    }
+
+    pub fn is_too_long(&self) -> bool {
+        matches!(lock(&self.0).source, Source::TooLong(..))
+    }
+
+    /// Whether another reading can follow. If so, it can until it is made, however much of the body arrives meanwhile.
+    pub fn reserve(&self) -> bool {
+        let mut tape = lock(&self.0);
+        tape.is_reserved |= !matches!(tape.source, Source::TooLong(..));
+        tape.is_reserved
+    }
+
+    /// Whether readings side by side can all have the whole body. If not yet, the task is woken as more arrives.
+    pub fn can_overlap(&self, cx: &Context<'_>) -> bool {
+        let mut tape = lock(&self.0);
+        match (&tape.source, tape.length) {
+            (Source::Ended(_), _) | (_, Length::Exactly(_)) => return true,
+            (Source::Recording(_), _) => tape.wait(cx),
+            _ => {}
+        }
+        false
+    }
+}
+
+impl<B> Drop for Replay<B> {
+    fn drop(&mut self) {
+        let mut tape = lock(&self.0);
+        tape.is_reserved = false;
+        tape.wake_readers();
     }
 }
 
@@ -48,53 +103,83 @@ fn lock<B>(tape: &Mutex<Tape<B>>) -> MutexGuard<'_, Tape<B>> {
     tape.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+impl<B> Tape<B> {
+    fn wait(&mut self, cx: &Context<'_>) {
+        if !self.readers.iter().any(|reader| reader.will_wake(cx.waker())) {
+            self.readers.push(cx.waker().clone());
+        }
+    }
+
+    fn wake_readers(&mut self) {
+        self.readers.drain(..).for_each(Waker::wake);
+    }
+}
+
 impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Tape<B> {
     /// Records one more frame, or the end.
-    fn poll_record(&mut self, length: usize, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        let Some(source) = &mut self.source else { return Poll::Ready(Ok(())) };
+    fn poll_record(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        let Source::Recording(source) = &mut self.source else { return Poll::Ready(Ok(())) };
         let Poll::Ready(frame) = Pin::new(source).poll_frame(cx) else {
-            if !self.readers.iter().any(|reader| reader.will_wake(cx.waker())) {
-                self.readers.push(cx.waker().clone());
-            }
+            self.wait(cx);
             return Poll::Pending;
         };
-        self.readers.drain(..).for_each(Waker::wake);
-        match frame.transpose()?.map(Frame::into_data) {
-            Some(Ok(data)) if data.len() <= length - self.data.len() => self.data.extend_from_slice(&data),
-            Some(Ok(_)) => return Poll::Ready(Err(UploadFailed::because("it is longer than it said"))),
-            Some(Err(frame)) => (self.source, self.trailers) = (None, frame.into_trailers().ok()),
-            None => self.source = None,
-        }
+        self.wake_readers();
+        let Source::Recording(source) = std::mem::replace(&mut self.source, Source::Failed) else {
+            return Poll::Ready(Ok(()));
+        };
+        let (Length::Exactly(most) | Length::Limit(most)) = self.length;
+        self.source = match (frame.transpose()?.map(Frame::into_data), self.length) {
+            (Some(Ok(data)), _) if data.len() <= most - self.data.len() => {
+                self.data.extend_from_slice(&data);
+                Source::Recording(source)
+            }
+            (Some(Ok(data)), Length::Limit(_)) => Source::TooLong(Some(data), source),
+            (Some(Ok(_)), _) => return Poll::Ready(Err(UploadFailed::because("it is longer than it said"))),
+            (Some(Err(frame)), _) => Source::Ended(frame.into_trailers().ok()),
+            (None, _) => Source::Ended(None),
+        };
         Poll::Ready(Ok(()))
     }
 }
 
-impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Body for Replay<B> {
+impl<B: Body<Data = Bytes, Error = BoxError> + Unpin> Body for Reading<B> {
     type Data = Bytes;
     type Error = BoxError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         let this = self.get_mut();
-        let mut tape = lock(&this.tape);
-        while this.position == tape.data.len() && tape.source.is_some() {
-            ready!(tape.poll_record(this.length, cx)).inspect_err(|_| (tape.source, tape.failed) = (None, true))?;
+        let tape = &mut *lock(&this.tape);
+        while this.position == tape.data.len() && matches!(tape.source, Source::Recording(_)) {
+            ready!(tape.poll_record(cx))?;
         }
         let unread = &tape.data[std::mem::replace(&mut this.position, tape.data.len())..];
-        Poll::Ready(match unread {
-            _ if tape.failed => Some(Err(UploadFailed::because("it broke off in another attempt"))),
-            [_, ..] => Some(Ok(Frame::data(Bytes::copy_from_slice(unread)))),
-            [] if std::mem::replace(&mut this.ended, true) => None,
-            [] => tape.trailers.clone().map(|trailers| Ok(Frame::trailers(trailers))),
+        Poll::Ready(match &mut tape.source {
+            Source::Failed => Some(Err(UploadFailed::because("it broke off in another attempt"))),
+            _ if !unread.is_empty() => Some(Ok(Frame::data(Bytes::copy_from_slice(unread)))),
+            Source::Ended(_) if std::mem::replace(&mut this.ended, true) => None,
+            Source::Ended(trailers) => trailers.clone().map(|trailers| Ok(Frame::trailers(trailers))),
+            _ if this.number != tape.latest => Some(Err(UploadFailed::because("a later attempt is sending it"))),
+            Source::TooLong(excess, source) if !tape.is_reserved => match excess.take() {
+                Some(data) => Some(Ok(Frame::data(data))),
+                None => ready!(Pin::new(source).poll_frame(cx)),
+            },
+            _ => {
+                tape.wait(cx);
+                return Poll::Pending;
+            }
         })
     }
 
     fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact((self.length - self.position) as u64)
+        match lock(&self.tape).length {
+            Length::Exactly(length) => SizeHint::with_exact((length - self.position) as u64),
+            Length::Limit(_) => SizeHint::default(),
+        }
     }
 }
 
-impl<B> Drop for Replay<B> {
+impl<B> Drop for Reading<B> {
     fn drop(&mut self) {
-        lock(&self.tape).readers.drain(..).for_each(Waker::wake);
+        lock(&self.tape).wake_readers();
     }
 }

@@ -1,11 +1,12 @@
 //! What reqwest's errors mean.
 
 use std::error::Error;
-use std::fmt;
+use std::{fmt, io};
 
-use http::{HeaderMap, StatusCode};
-use reqwest::Response;
+use http::StatusCode;
+use reqwest::{Response, Url};
 
+use super::{connections, hints};
 use crate::adapters::http::DEFAULT_RULES;
 use crate::base::classify::known::{io_kind, with_sources};
 use crate::base::classify::{Classify, FailureKind, Known, Verdict};
@@ -16,7 +17,8 @@ inventory::submit!(Known(Known::judge::<reqwest_middleware::Error>));
 inventory::submit!(Known(Known::judge::<StatusError>));
 
 /// A connection that failed or timed out is transient, and a status follows the defaults of [`Http`](crate::Http). A
-/// request that cannot be built or read, a redirect loop and a body that does not parse are permanent.
+/// request that cannot be built or read, a redirect loop and a body that does not parse are permanent. A pooled
+/// connection that had been closed is a conflict, if the middleware or [`error_for_status`] saw it answer before.
 ///
 /// Only a request that cannot be built is `not_sent`: a refused connection may be that of a redirect's second hop.
 impl Classify for reqwest::Error {
@@ -24,21 +26,24 @@ impl Classify for reqwest::Error {
         let causes = || sources(self).skip(1);
         let own_body = |cause: &(dyn Error + 'static)| cause.downcast_ref().is_some_and(Self::is_body);
         if let Some(status) = self.status() {
-            DEFAULT_RULES.judge(status, &HeaderMap::new())
+            DEFAULT_RULES.judge(status)
         } else if self.is_builder() && self.url().is_none() {
             Verdict::permanent().not_sent()
         } else if self.is_builder() || self.is_request() && causes().any(own_body) {
             // A URL that reqwest cannot use gives the same error whether it came from the caller or from a redirect.
             Verdict::uncounted()
+        } else if self.is_connect() && causes().any(|cause| cause.to_string() == NO_TLS) {
+            Verdict::uncounted()
         } else if self.is_redirect() {
             Verdict::permanent()
         } else if let Some(rejection) = Rejection::find(self) {
             rejection.classify()
-        } else if self.is_decode() && causes().count() < 2 {
-            // A body that breaks off is `is_decode` too, but its cause has a cause, and a parser's complaint has none.
-            Verdict::permanent()
         } else if self.is_timeout() && !self.is_connect() {
             Verdict::transient().of_kind(FailureKind::TIMEOUT)
+        } else if (self.is_decode() || self.is_body()) && is_malformed(self) {
+            Verdict::permanent()
+        } else if connections::was_stale(self) {
+            Verdict::conflict().with_kind("stale connection")
         } else {
             let step = if self.is_connect() {
                 "connect"
@@ -54,7 +59,20 @@ impl Classify for reqwest::Error {
     }
 
     fn describe(&self) -> Option<String> {
-        Some(with_sources(self))
+        Some(without_secrets(with_sources(self), self.url()))
+    }
+}
+
+/// What hyper's connector says to an `https` URL in a client that was built without TLS. Its error has no other mark.
+const NO_TLS: &str = "invalid URL, scheme is not http";
+
+/// Whether a body would be as unreadable next time. One that breaks off, in the connection or in a decompressor, may not.
+fn is_malformed(error: &reqwest::Error) -> bool {
+    // A client with a timeout wraps the cause once more.
+    let Some(cause) = sources(error).find(|cause| !cause.is::<reqwest::Error>()) else { return false };
+    match cause.downcast_ref::<io::Error>() {
+        Some(error) => !error.classify().is_retryable(),
+        None => !cause.is::<hyper::Error>() && cause.source().is_none(),
     }
 }
 
@@ -70,7 +88,7 @@ impl Classify for reqwest_middleware::Error {
     }
 
     fn describe(&self) -> Option<String> {
-        Some(with_sources(self))
+        Some(without_secrets(with_sources(self), self.url()))
     }
 }
 
@@ -90,6 +108,7 @@ impl Classify for reqwest_middleware::Error {
 ///
 /// If the status is 400 or above.
 pub fn error_for_status(response: Response) -> Result<Response, StatusError> {
+    connections::note_answer(&response);
     if response.status().as_u16() < 400 { Ok(response) } else { Err(StatusError(Box::new(response))) }
 }
 
@@ -110,7 +129,7 @@ impl StatusError {
 
 impl Classify for StatusError {
     fn classify(&self) -> Verdict {
-        DEFAULT_RULES.judge(self.0.status(), self.0.headers())
+        hints::judge(&DEFAULT_RULES, self.0.status(), self.0.headers())
     }
 
     fn describe(&self) -> Option<String> {
@@ -132,14 +151,24 @@ impl fmt::Debug for StatusError {
 
 impl Error for StatusError {}
 
-/// Errors get logged, and a URL's password, path and query may all be secrets.
 pub(super) fn keep_only_origin(mut error: reqwest_middleware::Error) -> reqwest_middleware::Error {
-    if let Some(url) = error.url_mut() {
-        // These fail only for a URL that cannot have either.
-        let _ = (url.set_username(""), url.set_password(None));
-        url.set_path("");
-        url.set_query(None);
-        url.set_fragment(None);
-    }
+    error.url_mut().into_iter().for_each(cut_to_origin);
     error
+}
+
+/// An error's text, with no more of its URL than the origin.
+fn without_secrets(text: String, url: Option<&Url>) -> String {
+    let Some(url) = url else { return text };
+    let mut origin = url.clone();
+    cut_to_origin(&mut origin);
+    text.replace(url.as_str(), origin.as_str())
+}
+
+/// Errors get logged, and a URL's password, path and query may all be secrets.
+pub(super) fn cut_to_origin(url: &mut Url) {
+    // These fail only for a URL that cannot have either.
+    let _ = (url.set_username(""), url.set_password(None));
+    url.set_path("");
+    url.set_query(None);
+    url.set_fragment(None);
 }

@@ -19,10 +19,14 @@
 //! For annotated functions, reqwest's errors are [`Classify`](crate::Classify), and [`error_for_status`] keeps
 //! `Retry-After`.
 
+mod connections;
 mod errors;
+mod exchange;
 mod failure;
+mod hints;
 mod middleware;
 mod requests;
+mod responses;
 
 pub use errors::{StatusError, error_for_status};
 pub use middleware::PolicyMiddleware;

@@ -7,11 +7,12 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Method, Version};
 use http_body::{Body as _, Frame, SizeHint};
 use reqwest::{Body, Request, Url};
 
-use crate::adapters::http::{BoxError, Replay, Upload, UploadFailed, Watched};
+use crate::adapters::http::{BoxError, Length, Replay, Upload, UploadFailed, Watched};
 
 /// All of a request that reqwest sends or obeys, for the attempts after the first. `Request::try_clone` would cost
 /// three more allocations, to keep a timeout that is not set.
@@ -30,12 +31,12 @@ enum SpareBody {
 }
 
 impl RequestCopy {
-    /// Copies the request if its body is within `limit`, which is `None` for a request that is sent once. Either way,
-    /// `upload` watches a body that is still arriving.
+    /// Copies the request, unless its body is still arriving and is known to exceed `limit`, which is `None` for a
+    /// request that is sent once. Either way, `upload` watches a body that is still arriving.
     #[inline(always)]
     pub fn of(request: &mut Request, limit: Option<u32>, upload: &mut Upload) -> Option<Self> {
         let body = match request.body() {
-            Some(_) => Some(SpareBody::of(request.body_mut(), limit, upload)?),
+            Some(_) => Some(SpareBody::of(request, limit, upload)?),
             None => limit.map(|_| None)?,
         };
         Some(Self {
@@ -49,7 +50,7 @@ impl RequestCopy {
     }
 
     #[cold]
-    fn request(&self) -> Request {
+    pub fn request(&self) -> Request {
         let mut request = Request::new(self.method.clone(), self.url.clone());
         *request.version_mut() = self.version;
         *request.headers_mut() = self.headers.clone().unwrap_or_default();
@@ -57,42 +58,65 @@ impl RequestCopy {
         *request.body_mut() = self.body.as_ref().map(SpareBody::body);
         request
     }
+
+    pub fn headers(&self) -> Option<&HeaderMap> {
+        self.headers.as_ref()
+    }
+
+    #[inline]
+    pub fn is_too_long(&self) -> bool {
+        self.replay().is_some_and(Replay::is_too_long)
+    }
+
+    /// Whether a retry can follow.
+    pub fn reserve(&self) -> bool {
+        self.replay().is_none_or(Replay::reserve)
+    }
+
+    /// Whether a hedge can start. If not yet, the task is woken as more of the body arrives.
+    pub fn can_overlap(&self, cx: &Context<'_>) -> bool {
+        self.replay().is_none_or(|replay| replay.can_overlap(cx))
+    }
+
+    #[inline]
+    fn replay(&self) -> Option<&Replay<Watched<Body>>> {
+        if let Some(SpareBody::Arriving(replay)) = &self.body { Some(replay) } else { None }
+    }
 }
 
 impl SpareBody {
-    fn of(place: &mut Option<Body>, limit: Option<u32>, upload: &mut Upload) -> Option<Self> {
-        let body = place.as_mut()?;
-        let length = body.size_hint().exact().filter(|length| limit.is_some_and(|limit| *length <= limit.into()));
-        let spare = if body.as_bytes().is_some() {
-            length.map(|_| Self::Whole(into_bytes(body)))?
+    fn of(request: &mut Request, limit: Option<u32>, upload: &mut Upload) -> Option<Self> {
+        let spare = if request.body()?.as_bytes().is_some() {
+            Self::Whole(into_bytes(limit.and(request.body_mut().as_mut())?))
         } else {
+            let length = limit.and_then(|limit| match stated_length(request) {
+                Some(length) => (length <= limit.into()).then_some(Length::Exactly(length as usize)),
+                None => Some(Length::Limit(limit as usize)),
+            });
             let watched;
-            (*upload, watched) = Upload::watch(std::mem::take(body), UploadFailed::because);
+            (*upload, watched) = Upload::watch(request.body_mut().take()?, UploadFailed::because);
             let Some(length) = length else {
-                *body = Body::wrap(watched);
+                *request.body_mut() = Some(Body::wrap(watched));
                 return None;
             };
-            Self::Arriving(Replay::new(watched, length as usize))
+            Self::Arriving(Replay::new(watched, length))
         };
-        *body = spare.body();
+        *request.body_mut() = Some(spare.body());
         Some(spare)
     }
 
     fn body(&self) -> Body {
         match self {
             Self::Whole(bytes) => bytes.clone().into(),
-            Self::Arriving(replay) => Body::wrap(replay.again()),
+            Self::Arriving(replay) => Body::wrap(replay.read()),
         }
     }
 }
 
-/// The caller's own request the first time, and then a copy.
-#[inline(always)]
-pub(super) fn next_request(first: &mut Option<Request>, spare: &Option<RequestCopy>) -> Request {
-    match first.take() {
-        Some(request) => request,
-        None => spare.as_ref().expect("the engine never repeats a call that is marked `Repeat::Never`").request(),
-    }
+/// A multipart form states its length only in the header.
+fn stated_length(request: &Request) -> Option<u64> {
+    let in_header = || request.headers().get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok();
+    request.body()?.size_hint().exact().or_else(in_header)
 }
 
 /// A body in memory yields itself at once, and without a copy.

@@ -17,7 +17,8 @@ use resilience::report::{PolicySnapshot, Snapshot};
 use resilience::reqwest::PolicyMiddleware;
 use resilience::{Config, Policy, Registry, Rejection, RejectionKind};
 use tests::Recorder;
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/guides/http.md")]
@@ -88,6 +89,53 @@ pub async fn serve(app: Router) -> String {
     let origin = format!("http://{}", listener.local_addr().unwrap());
     tokio::spawn(axum::serve(listener, app).into_future());
     origin
+}
+
+/// Gives `handle` each connection and its number, from 0. Returns the server's origin.
+pub async fn serve_raw<F>(handle: impl Fn(TcpStream, usize) -> F + Send + 'static) -> String
+where
+    F: Future<Output = ()> + Send + 'static,
+{
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let origin = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        for number in 0.. {
+            let (socket, _) = listener.accept().await.unwrap();
+            tokio::spawn(handle(socket, number));
+        }
+    });
+    origin
+}
+
+/// `None` if the client has left.
+pub async fn read_head(socket: &mut TcpStream) -> Option<()> {
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") {
+        head.push(socket.read_u8().await.ok()?);
+    }
+    Some(())
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    Close,
+    /// Until the client leaves.
+    Hang,
+}
+
+/// Each connection gets the next answer as soon as a request's head is in, and the last is repeated.
+pub async fn scripted(answers: &[&'static str], then: Then) -> String {
+    let answers = answers.to_vec();
+    serve_raw(move |mut socket, number| {
+        let answer = answers[number.min(answers.len() - 1)];
+        async move {
+            read_head(&mut socket).await;
+            if socket.write_all(answer.as_bytes()).await.is_ok() && then == Then::Hang {
+                let _ = socket.read_to_end(&mut Vec::new()).await;
+            }
+        }
+    })
+    .await
 }
 
 /// A port that refuses connections, and that nothing else can take while the socket lives.

@@ -41,27 +41,104 @@ fn keyed_post(setup: &Setup, url: &str) -> RequestBuilder {
     setup.client().post(url).header("idempotency-key", "k")
 }
 
+/// One byte at a time, with no stated length.
+fn streamed(text: &'static str) -> Body {
+    Body::wrap_stream(futures_util::stream::iter(text.as_bytes().chunks(1).map(io::Result::Ok)))
+}
+
+/// A body of unknown length, whose parts come from the test.
+fn piped(first: &'static str) -> (mpsc::UnboundedSender<io::Result<&'static str>>, Body) {
+    let (feed, mut parts) = mpsc::unbounded_channel();
+    feed.send(Ok(first)).unwrap();
+    (feed, Body::wrap_stream(futures_util::stream::poll_fn(move |cx| parts.poll_recv(cx))))
+}
+
 #[tokio::test]
-async fn a_body_is_replayed_up_to_the_limit_and_beyond_it_is_sent_once_whole() {
-    let (server, setup) = (Server::always(503).await, Setup::new(&[RETRY, KEYED]));
-    for (text, attempts) in [("", 3), ("0123456789", 3), ("0123456789a", 1)] {
-        for body in [Body::from(text), Body::wrap(text.to_owned())] {
-            assert_eq!(keyed_post(&setup, &server.url).body(body).send().await.unwrap().status(), 503);
-            assert_eq!(server.bodies(), vec![text; attempts]);
+async fn a_stream_is_replayed_up_to_the_limit_and_beyond_it_is_sent_once_whole() {
+    for repeats in [RETRY, "hedge = { after = '1h', max = 2 }"] {
+        for (text, attempts) in [("", 3), ("0123456789", 3), ("0123456789a", 1), ("0123456789abcdef", 1)] {
+            for body in [Body::wrap(text.to_owned()), streamed(text)] {
+                let (server, setup) = (Server::always(503).await, Setup::new(&[repeats, KEYED]));
+                assert_eq!(keyed_post(&setup, &server.url).body(body).send().await.unwrap().status(), 503);
+                assert_eq!(server.bodies(), vec![text; attempts], "{repeats}");
+            }
         }
     }
 }
 
 #[tokio::test]
-async fn a_stream_or_a_multipart_form_is_sent_once_whole() {
-    let (server, setup) = (Server::always(503).await, Setup::new(&[RETRY, "http = { retry_methods = ['POST'] }"]));
-    let stream = Body::wrap_stream(futures_util::stream::iter(["a", "b"].map(io::Result::Ok)));
-    setup.client().post(&server.url).body(stream).send().await.unwrap();
-    assert_eq!(server.bodies(), ["ab"]);
+async fn a_body_in_memory_is_replayed_whatever_its_length() {
+    let (server, body) = (Server::always(503).await, Bytes::from(vec![7; 100_000]));
+    keyed_post(&Setup::new(&[RETRY, KEYED]), &server.url).body(body.clone()).send().await.unwrap();
+    assert!(server.bodies() == vec![body; 3]);
+}
 
-    setup.client().post(&server.url).multipart(Form::new().text("field", "value")).send().await.unwrap();
-    let [form] = &server.bodies()[..] else { panic!("not exactly one request") };
-    assert!(str::from_utf8(form).unwrap().contains("name=\"field\"\r\n\r\nvalue\r\n"));
+#[tokio::test]
+async fn a_multipart_form_is_replayed_within_the_limit() {
+    for (limit, attempts) in [("http.replay_limit = 10", 1), ("", 3)] {
+        let (server, setup) = (Server::always(503).await, Setup::new(&[RETRY, "http.retry_methods = ['POST']", limit]));
+        setup.client().post(&server.url).multipart(Form::new().text("field", "value")).send().await.unwrap();
+        let forms = server.bodies();
+        assert_eq!(forms, vec![forms[0].clone(); attempts]);
+        assert!(str::from_utf8(&forms[0]).unwrap().contains("name=\"field\"\r\n\r\nvalue\r\n"));
+    }
+}
+
+#[tokio::test]
+async fn a_stream_that_outgrows_the_limit_during_the_backoff_reaches_the_retry_whole() {
+    let (refused_once, unread) = (std::sync::Arc::new(std::sync::Once::new()), tests::Recorder::default());
+    let url = serve(Router::new().fallback(async move |request: axum::extract::Request| {
+        let mut first = false;
+        refused_once.call_once(|| first = true);
+        if first {
+            // The first attempt's connection stays open, and goes on asking for the body.
+            unread.push(request);
+            return (status(503), Bytes::new());
+        }
+        (status(200), axum::body::to_bytes(request.into_body(), 100).await.unwrap())
+    }));
+    let (setup, (feed, body)) = (Setup::new(&["retry.delay = '300ms'", KEYED]), piped("01234"));
+    let sent = tokio::spawn(keyed_post(&setup, &url.await).body(body).send());
+    until(|| setup.counts().retries > 0).await;
+    ["56789", "abcde", "fghij"].into_iter().for_each(|part| feed.send(Ok(part)).unwrap());
+    drop(feed);
+    assert_eq!(sent.await.unwrap().unwrap().text().await.unwrap(), "0123456789abcdefghij");
+}
+
+#[tokio::test]
+async fn a_stream_of_unknown_length_is_hedged_once_it_has_ended() {
+    let server = Server::new(async |number| if number == 0 { std::future::pending().await } else { "quick" }).await;
+    let (setup, (feed, body)) = (Setup::new(&["hedge.after = '1ms'", KEYED]), piped("01234"));
+    let sent = tokio::spawn(keyed_post(&setup, &server.url).body(body).send());
+    tokio::time::sleep(tests::ms(50)).await;
+    assert_eq!(setup.counts().hedges, 0);
+    drop(feed);
+    assert_eq!(sent.await.unwrap().unwrap().text().await.unwrap(), "quick");
+    assert_eq!(server.bodies(), ["01234"; 2]);
+}
+
+#[tokio::test]
+async fn a_stalled_upload_is_not_counted_when_it_is_the_hedge_that_times_out() {
+    let url = scripted(&["HTTP/1.1 408 Slow\r\nconnection: close\r\ncontent-length: 0\r\n\r\n", ""], Then::Hang).await;
+    let (setup, (_feed, body)) =
+        (Setup::new(&["hedge.after = '1h'", KEYED, TOUCHY, "timeout = '300ms'"]), fed(10, "01"));
+    assert_eq!(rejected(keyed_post(&setup, &url).body(body).send().await), RejectionKind::TimedOut);
+    assert_eq!((setup.counts().hedges, setup.is_open()), (1, false));
+}
+
+#[tokio::test]
+async fn stalled_uploads_whose_callers_leave_are_no_hang_of_the_servers_on_either_side() {
+    const WATCHFUL: &str = "circuit = { min_calls = 3, stall_after = '50ms', open_for = '1h' }";
+    for repeats in [RETRY, "hedge.after = '1h'"] {
+        let (server, setup) = (Setup::new(&[WATCHFUL]), Setup::new(&[WATCHFUL, repeats]));
+        let layer = resilience::axum::PolicyLayer::new(server.policy.clone());
+        let url = serve(Router::new().fallback(async |body: Bytes| body).layer(layer)).await;
+        let upload = || setup.client().post(&url).body(forward_body(stalled_body())).send();
+        let uploads = [500, 500, 500, 900, 900, 900].map(|wait| tokio::time::timeout(tests::ms(wait), upload()));
+        assert!(futures_util::future::join_all(uploads).await.iter().all(Result::is_err));
+        until(|| server.counts().calls == 6).await;
+        assert_eq!((setup.is_open(), server.is_open()), (false, false), "{repeats}");
+    }
 }
 
 #[tokio::test]

@@ -10,10 +10,10 @@ use axum::routing::{any, get};
 use http_tests::*;
 use resilience::axum::{Failure, PolicyLayer};
 use resilience::http::Key;
-use resilience::reqwest::forward_body;
-use resilience::{Policy, Registry};
+use resilience::reqwest::{error_for_status, forward_body};
+use resilience::{Policy, Registry, Verdict};
 use serde_json::{Value, json};
-use tests::{Fault, Recorder, TRANSIENT, ms};
+use tests::{Fault, Recorder, TRANSIENT, ms, record_logs};
 
 async fn serve_under(setup: &Setup, app: Router) -> String {
     serve(app.layer(PolicyLayer::new(setup.policy.clone()))).await
@@ -181,6 +181,91 @@ async fn a_failure_answers_by_its_cause_and_tells_the_client_nothing_else() {
         let response = fetch(format!("{url}/{code}")).await;
         assert_eq!(response.status(), code);
         assert!(!response.text().await.unwrap().contains("secret"));
+    }
+}
+
+#[tokio::test]
+async fn only_what_did_not_run_is_answered_503() {
+    let answer = |failure: Failure| failure.into_response().status().as_u16();
+    let (hangs_up, client) = (scripted(&[""], Then::Close).await, Setup::new(&[]).client());
+    assert_eq!(answer(plain_client().post(&hangs_up).send().await.unwrap_err().into()), 502);
+    assert_eq!(answer(client.post(&hangs_up).send().await.unwrap_err().into()), 502);
+    assert_eq!(answer(client.post(closed_port().1).send().await.unwrap_err().into()), 503);
+    for (upstream, ours) in [(500, 502), (502, 502), (503, 503), (504, 504), (429, 503), (404, 500)] {
+        let response = client.post(Server::always(upstream).await.url).send().await.unwrap();
+        assert_eq!(answer(response.error_for_status_ref().unwrap_err().into()), ours);
+        assert_eq!(answer(error_for_status(response).unwrap_err().into()), ours);
+    }
+    for (kind, ours) in [(std::io::ErrorKind::ConnectionReset, 502), (std::io::ErrorKind::ConnectionRefused, 503)] {
+        assert_eq!(answer(std::io::Error::from(kind).into()), ours);
+    }
+    assert_eq!(answer(tonic::Status::deadline_exceeded("late").into()), 504);
+    assert_eq!(answer(tonic::Status::unavailable("down").into()), 503);
+}
+
+#[tokio::test]
+async fn a_refusal_is_502_once_the_handler_has_sent_a_post() {
+    let upstream = Server::always(200).await.url;
+    let handler = async move |method: axum::http::Method| {
+        Setup::new(&[]).client().request(method, &upstream).send().await?;
+        Ok::<_, Failure>(Setup::new(&["circuit.mode = 'open'"]).client().get(&upstream).send().await?.status())
+    };
+    let url = serve_under(&Setup::new(&[]), Router::new().fallback(handler)).await;
+    assert_eq!(fetch(&url).await.status(), 503);
+    assert_eq!(status_and_reason(plain_client().post(&url).send().await.unwrap()).await, (502, "circuit_open".into()));
+}
+
+#[tokio::test]
+async fn a_hint_for_one_client_pauses_no_other() {
+    let (setup, upstream) =
+        (Setup::new(&["rate_limit = { rate = 100 }"]), Server::with_headers(429, &[("retry-after", "200")]).await);
+    let app = Router::new()
+        .route("/429", get(async || (status(429), [("retry-after", "200")])))
+        .route("/503", get(async || (status(503), [("retry-after", "200")])))
+        .route("/passed", get(async move || Failure::from(error_for_status(fetch(upstream.url).await).unwrap_err())))
+        .route("/", get(async || ()));
+    let url = serve_under(&setup, app).await;
+    for path in ["429", "503", "passed"] {
+        fetch(format!("{url}/{path}")).await;
+        assert_eq!(fetch(&url).await.status(), 200, "after {path}");
+    }
+}
+
+#[tokio::test]
+async fn classify_overrules_the_status_or_leaves_it() {
+    for (code, is_open) in [(200, true), (500, false), (503, true), (404, false)] {
+        let setup = Setup::new(&[TOUCHY]);
+        let layer = PolicyLayer::new(setup.policy.clone()).classify(|response| match response.status().as_u16() {
+            200 => Some(Verdict::transient()),
+            500 => Some(Verdict::permanent()),
+            _ => None,
+        });
+        let response = fetch(serve(Router::new().fallback(async move || status(code)).layer(layer)).await).await;
+        assert_eq!((response.status().as_u16(), setup.is_open()), (code, is_open));
+    }
+}
+
+#[tokio::test]
+async fn a_service_that_matches_no_route_is_warned_of_once_and_one_that_does_never() {
+    use tower::ServiceExt;
+    let (policy, (logs, _guard)) = (Setup::new(&[]).policy, record_logs(tracing::Level::WARN));
+    let services = ["ordres", "Stock", "invoicing", "users"];
+    let layer = services.into_iter().fold(PolicyLayer::by_route(), |layer, name| layer.service(name, policy.clone()));
+    let routes = ["/api/orders", "/to/{service}", "/billing", "/users", "/health"];
+    let app = routes.into_iter().fold(Router::new(), |app, path| app.route(path, get(async || ()))).layer(layer);
+    for (path, times, warned) in [
+        ("/health", 2, None),
+        ("/users", 1, None),
+        ("/api/orders", 2, Some("ordres")),
+        ("/to/stock", 2, Some("Stock")),
+        ("/billing", 2_000, Some("invoicing")),
+    ] {
+        for _ in 0..times {
+            app.clone().oneshot(Request::get(path).body(axum::body::Body::empty()).unwrap()).await.unwrap();
+        }
+        let lines = logs.take();
+        assert_eq!(lines.len(), warned.iter().len(), "{path}: {lines:?}");
+        assert!(lines.iter().zip(warned).all(|(line, service)| line.contains(service)), "{lines:?}");
     }
 }
 

@@ -1,4 +1,7 @@
 mod bodies;
+mod connections;
+mod deadlines;
+mod downloads;
 mod errors;
 mod layer;
 mod nesting;

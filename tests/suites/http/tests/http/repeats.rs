@@ -160,6 +160,30 @@ async fn a_safe_request_is_hedged_with_the_same_body() {
 }
 
 #[tokio::test]
+async fn a_409_is_retried_only_if_it_answers_a_later_attempt_with_a_key() {
+    for (codes, key, last) in [([503, 409, 200], "k", 200), ([409, 200, 200], "k", 409), ([503, 409, 200], "", 409)] {
+        let server = Server::new(move |number| async move { status(codes[number]) }).await;
+        let request = Setup::new(&[RETRY, KEYED]).client().get(&server.url).header("idempotency-key", key);
+        assert_eq!(request.send().await.unwrap().status(), last, "{codes:?} {key}");
+    }
+}
+
+#[tokio::test]
+async fn a_hedge_that_gets_409_leaves_the_original_to_finish() {
+    let setup = std::sync::Arc::new(Setup::new(&[HEDGE, KEYED, TOUCHY]));
+    let watched = setup.clone();
+    let server = Server::new(move |number| {
+        let setup = watched.clone();
+        async move {
+            until(|| number > 0 || setup.counts().attempts == 1).await;
+            status(if number == 0 { 201 } else { 409 })
+        }
+    });
+    let response = setup.client().post(&server.await.url).header("idempotency-key", "k").send().await.unwrap();
+    assert_eq!((response.status().as_u16(), setup.counts().hedges, setup.is_open()), (201, 1, false));
+}
+
+#[tokio::test]
 async fn a_post_is_never_hedged() {
     let (server, setup) = (first_hangs().await, Setup::new(&[HEDGE, "timeout = '100ms'"]));
     for client in [setup.client(), no_redirects(&setup)] {

@@ -4,7 +4,7 @@ use axum::http::Response;
 use http_tests::*;
 use resilience::http::{Cost, Key};
 use resilience::reqwest::PolicyMiddleware;
-use resilience::{CircuitState, Event, RejectionKind};
+use resilience::{CircuitState, Event, RejectionKind, Verdict};
 use tests::{record_events, secs};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -18,8 +18,8 @@ async fn treatment(code: u16, http: &str) -> (usize, bool) {
 #[tokio::test]
 async fn statuses_are_retried_and_counted_as_the_defaults_say() {
     for (codes, expected) in [
-        (&[200, 204, 304, 400, 401, 404, 409, 501, 505][..], (1, false)),
-        (&[408, 429], (3, false)),
+        (&[200, 204, 304, 400, 401, 403, 404, 409, 413, 501, 505, 511][..], (1, false)),
+        (&[408, 421, 425, 429], (3, false)),
         (&[500, 502, 503, 504, 599], (3, true)),
     ] {
         for &code in codes {
@@ -57,6 +57,66 @@ async fn retry_after_sets_the_least_wait_in_seconds_or_as_a_date_and_junk_sets_n
         let Event::Retry { wait, .. } = events.take().remove(0) else { panic!("no retry") };
         assert!(wait >= secs(least) && wait < secs(least + 2), "{wait:?}");
     }
+}
+
+#[tokio::test]
+async fn a_403_or_413_that_names_a_wait_is_a_throttle_and_no_other_answer_is() {
+    let spent = [("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "0.05")];
+    let unspent = [("x-ratelimit-remaining", "9"), ("x-ratelimit-reset", "0.05")];
+    let wait = [("retry-after", "0.05")];
+    for (code, headers, attempts) in
+        [(403, &wait[..], 3), (413, &wait, 3), (403, &spent, 3), (403, &unspent, 1), (404, &wait, 1), (404, &spent, 1)]
+    {
+        let (server, setup) = (Server::with_headers(code, headers).await, Setup::new(&[RETRY, TOUCHY]));
+        let (_, took) = tests::timed(setup.client().get(&server.url).send()).await;
+        assert_eq!((server.hits(), setup.is_open()), (attempts, false), "{code} {headers:?}");
+        assert!(took >= tests::ms(50) * (attempts as u32 - 1));
+    }
+}
+
+#[tokio::test]
+async fn a_server_may_forbid_the_retry_and_its_failure_still_counts() {
+    for (code, is_counted) in [(503, true), (429, false)] {
+        let server = Server::with_headers(code, &[("x-should-retry", "false")]).await;
+        let setup = Setup::new(&[RETRY, "circuit = {}"]);
+        assert_eq!(setup.client().get(&server.url).send().await.unwrap().status(), code);
+        let circuit = setup.snapshot().circuits.remove(0);
+        assert_eq!((server.hits(), circuit.calls, circuit.failures), (1, is_counted.into(), is_counted.into()));
+    }
+}
+
+#[tokio::test]
+async fn a_success_that_spends_the_servers_quota_pauses_the_rate_limit() {
+    for (field, is_paused) in [("hourly;r=1;t=200", false), ("hourly;r=0;t=200", true)] {
+        let server = Server::with_headers(200, &[("ratelimit", field)]).await;
+        let client = Setup::new(&["rate_limit = { rate = 100 }"]).client();
+        assert_eq!(client.get(&server.url).send().await.unwrap().status(), 200);
+        assert_eq!(client.get(&server.url).send().await.is_err(), is_paused);
+    }
+}
+
+#[tokio::test]
+async fn classify_overrules_the_usual_verdict_and_sees_each_attempt_once() {
+    for repeats in [RETRY, "hedge = { after = '1h', max = 2 }"] {
+        let server = Server::new(async |number| status([200, 503, 404][number])).await;
+        let (setup, seen) = (Setup::new(&[repeats, "circuit = {}"]), tests::Recorder::default());
+        let log = seen.clone();
+        let middleware = setup.middleware().classify(move |result| {
+            log.push(resilience::attempt());
+            (result.as_ref().ok()?.status() == 200).then_some(Verdict::transient())
+        });
+        assert_eq!(client(middleware).get(&server.url).send().await.unwrap().status(), 404);
+        assert_eq!((seen.take(), setup.snapshot().circuits[0].failures), (vec![Some(1), Some(2), Some(3)], 2));
+    }
+}
+
+#[tokio::test]
+async fn classify_judges_errors_too_but_makes_no_post_safe_to_repeat() {
+    let ((_socket, closed), setup) = (closed_port(), Setup::new(&[RETRY, TOUCHY]));
+    client(setup.middleware().classify(|_| Verdict::permanent())).get(&closed).send().await.unwrap_err();
+    let server = Server::always(200).await;
+    client(setup.middleware().classify(|_| Verdict::conflict())).post(&server.url).send().await.unwrap();
+    assert_eq!((setup.counts().attempts, setup.is_open()), (2, false));
 }
 
 #[tokio::test]
