@@ -1,6 +1,6 @@
 //! Everything that a call needs to know, fixed when it begins.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use super::decide::Repeat;
@@ -31,6 +31,8 @@ pub(crate) struct PolicyState {
     /// Set once the registry measures latency.
     pub latency: OnceLock<Box<Histogram>>,
     pub slowest_answer: SlowestAnswer,
+    /// The attempts that are stalled now. Relaxed: only telemetry reads it.
+    pub stalled: AtomicU64,
     pub budget: Budget,
     pub answering_keys: AnsweringKeys,
     pub answering_budget: Budget,
@@ -46,6 +48,7 @@ impl PolicyState {
             failures: PolicyFailures::default(),
             latency: OnceLock::new(),
             slowest_answer: SlowestAnswer::default(),
+            stalled: AtomicU64::new(0),
             budget: Budget::default(),
             answering_keys: AnsweringKeys::default(),
             answering_budget: Budget::default(),

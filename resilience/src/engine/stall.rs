@@ -6,6 +6,7 @@
 //! nobody.
 
 use std::num::{NonZeroU32, NonZeroUsize};
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -37,6 +38,7 @@ pub(super) struct Watch {
     /// The rest of its [`StallId`], once its bulkhead has listed it.
     listed: Option<NonZeroU32>,
     has_reported: bool,
+    is_stalled: bool,
     pub is_cut: bool,
 }
 
@@ -63,7 +65,8 @@ impl Call {
             let (alarms, now) = (self.lazy_alarms(), clock::soon());
             alarms.ring_due(now);
             let alarm = alarms.set(now + FIRST_LOOK, waker);
-            self.attempt.watch = Some(Watch { since: now, alarm, listed: None, has_reported: false, is_cut: false });
+            self.attempt.watch =
+                Some(Watch { since: now, alarm, listed: None, has_reported: false, is_stalled: false, is_cut: false });
         }
         false
     }
@@ -83,8 +86,11 @@ impl Call {
             self.lazy_alarms().cancel(watch.alarm);
             watch.alarm = self.lazy_alarms().set(watch.since + limits.next_look(waited), waker);
         }
+        let is_stalled = waited >= limits.stall_after.unwrap_or(limits.old_after);
+        if is_stalled && !std::mem::replace(&mut watch.is_stalled, true) {
+            self.plan().policy_state.stalled.fetch_add(1, Ordering::Relaxed);
+        }
         if let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_some()) {
-            let is_stalled = waited >= limits.stall_after.unwrap_or(limits.old_after);
             if is_stalled && watch.listed.is_none() {
                 watch.listed = self.list(watch.since);
             }
@@ -189,6 +195,14 @@ impl Call {
     #[inline(always)]
     pub(super) fn end_watch(&self, watch: Watch) {
         self.lazy_alarms().cancel(watch.alarm);
+        if watch.is_stalled || watch.listed.is_some() {
+            self.unlist(watch);
+        }
+    }
+
+    #[cold]
+    fn unlist(&self, watch: Watch) {
+        self.plan().policy_state.stalled.fetch_sub(watch.is_stalled.into(), Ordering::Relaxed);
         if let Some(id) = watch.listed
             && let Some(bulkhead) = self.params.bulkhead()
         {

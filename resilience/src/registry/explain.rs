@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use super::Registry;
 use super::layer::StateId;
+use super::model::Model;
+use super::{Registry, RegistryState};
 use crate::options::{Group, Key, Options, Origin};
 
 /// The effective options of a policy or a state. It displays as one line for each.
@@ -39,21 +40,27 @@ impl Registry {
     /// # Ok::<(), resilience::Error>(())
     /// ```
     pub fn explain(&self, name: &str) -> Option<Explanation> {
-        let model = &self.state().model;
+        let RegistryState { model, live, .. } = &*self.state();
+        live.orphan_settings(name).cloned().or_else(|| model.explain(name))
+    }
+}
+
+impl Model {
+    pub fn explain(&self, name: &str) -> Option<Explanation> {
         let mut explanation = Explanation { options: Vec::new() };
-        if let Some(resolved) = model.policy(name) {
-            explanation.extend(&resolved.filled(model.defaults()));
+        if let Some(resolved) = self.policy(name) {
+            explanation.extend(&resolved.filled(self.defaults()));
             for used in &resolved.uses {
                 let (option, value) = (Key::name_of(used.state.kind).to_string(), format!("{:?}", used.state.name));
                 explanation.options.push(Explained { option, value, origin: used.origin.clone() });
-                explanation.extend(&model.state(&used.state));
+                explanation.extend(&self.state(&used.state));
             }
         } else {
             let states = Group::STATES.map(|kind| StateId { kind, name: name.into() });
             states
                 .iter()
-                .filter(|state| model.has_state(state))
-                .for_each(|state| explanation.extend(&model.state(state)));
+                .filter(|state| self.has_state(state))
+                .for_each(|state| explanation.extend(&self.state(state)));
         }
         (!explanation.options.is_empty()).then_some(explanation)
     }

@@ -16,12 +16,12 @@ use crate::runtime::sync::Deferred;
 impl Registry {
     /// The circuit of this name, if a policy uses it or the file defines it.
     pub fn circuit(&self, name: &str) -> Option<CircuitHandle> {
-        self.state().live.circuits.get(name).cloned().map(CircuitHandle)
+        self.state().live.find(name).map(CircuitHandle)
     }
 
     /// Every circuit, in order of name.
     pub fn circuits(&self) -> Vec<CircuitHandle> {
-        self.state().live.circuits.all().into_iter().map(CircuitHandle).collect()
+        self.state().live.all().into_iter().map(CircuitHandle).collect()
     }
 
     /// [Resets](CircuitHandle::reset) every circuit.
@@ -31,7 +31,7 @@ impl Registry {
 
     /// The rate limit of this name, if a policy uses it or the file defines it.
     pub fn rate_limit(&self, name: &str) -> Option<RateLimitHandle> {
-        self.state().live.rate_limits.get(name).cloned().map(RateLimitHandle)
+        self.state().live.find(name).map(RateLimitHandle)
     }
 }
 

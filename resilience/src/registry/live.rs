@@ -1,12 +1,13 @@
 //! The objects that calls use, and how they are made to match the model.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::layer::StateId;
 use super::model::{Model, Touched};
 use super::name_table::NameTable;
+use super::orphans::Orphan;
 use super::resolved_policy::ResolvedPolicy;
 use super::sharing::is_shared;
 use super::site::FunctionId;
@@ -24,6 +25,7 @@ pub(super) struct Live {
     pub context: Arc<RegistryContext>,
     /// Those that something defines or that a function refers to.
     pub policies: NameTable<PlanCell>,
+    pub orphans: BTreeMap<Arc<str>, Orphan>,
     /// Each has plans of its own, since it may be unable to do all that its policy says.
     pub functions: HashMap<FunctionId, Arc<PlanCell>>,
     pub circuits: NameTable<Keyed<CircuitBreaker>>,
@@ -85,6 +87,9 @@ impl Live {
         if defined.is_none() && functions.is_empty() {
             self.warned.remove(name);
             return self.policies.retire(name);
+        }
+        if defined.is_some() {
+            self.orphans.remove(name);
         }
         let unknown = ResolvedPolicy::unknown(name);
         let resolved = defined.unwrap_or(&unknown);

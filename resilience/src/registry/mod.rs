@@ -16,6 +16,7 @@ mod layer;
 mod live;
 mod model;
 mod name_table;
+mod orphans;
 #[cfg(feature = "admin")]
 mod overrides;
 mod problem;

@@ -21,8 +21,8 @@ impl<T> NameTable<T> {
         self.current.get(name)
     }
 
-    pub fn all(&self) -> Vec<Arc<T>> {
-        self.current.values().cloned().collect()
+    pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<T>)> {
+        self.current.iter()
     }
 
     /// The object of this name, if there is one or a retired one can be brought back.

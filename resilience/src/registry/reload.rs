@@ -107,7 +107,8 @@ impl RegistryState {
     }
 
     /// Puts a model in force. Logs the warnings and each value that changed, and returns the number of those.
-    pub(super) fn replace_model(&mut self, next: Model, warnings: Vec<String>, later: &mut Deferred) -> usize {
+    pub(super) fn replace_model(&mut self, next: Model, mut warnings: Vec<String>, later: &mut Deferred) -> usize {
+        warnings.extend(self.live.note_orphans(&self.model, &next, later));
         let previous = std::mem::replace(&mut self.model, next);
         self.live.commit(&self.model, &previous.everything().union(self.model.everything()), later);
         self.commit_switches();

@@ -15,6 +15,7 @@ use crate::mechanism::failures::FailureSummary;
 use crate::mechanism::keyed::Keyed;
 use crate::mechanism::latency::Latency;
 use crate::mechanism::rate_limit::RateLimiter;
+use crate::options::Mode;
 use crate::runtime::clock;
 use crate::runtime::sync::Deferred;
 
@@ -22,7 +23,7 @@ use crate::runtime::sync::Deferred;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// The policies that something defines or that a function refers to.
+    /// The policies that something defines or that a function refers to, and those that are `removed`.
     pub policies: Vec<PolicySnapshot>,
     /// The circuits.
     pub circuits: Vec<CircuitSnapshot>,
@@ -55,6 +56,8 @@ pub struct ReloadSnapshot {
 pub struct PolicySnapshot {
     /// The policy's name.
     pub name: String,
+    /// The file has dropped it, but the program has a handle to it, whose calls go on under the last settings.
+    pub removed: bool,
     /// The name of its circuit.
     pub circuit: Option<String>,
     /// The name of its bulkhead.
@@ -75,6 +78,9 @@ pub struct PolicySnapshot {
     pub attempts: u64,
     /// The attempts that a timeout or the deadline cut short.
     pub timeouts: u64,
+    /// The attempts that are running now and have passed `circuit.stall_after`. They have no timer, and are noticed when
+    /// any other call under a circuit of the registry has to wait.
+    pub stalled: u64,
     /// The retries that were decided on.
     pub retries: u64,
     /// The hedges that started.
@@ -104,6 +110,8 @@ pub struct CircuitSnapshot {
     pub name: String,
     /// Its state.
     pub state: CircuitState,
+    /// Its `mode`.
+    pub mode: Mode,
     /// How long it has been in that state. Open and half-open are one outage, however many probes fail.
     pub age: Duration,
     /// Why it came to that state, or why the outage began.
@@ -225,10 +233,10 @@ impl Registry {
     pub fn snapshot(&self) -> Snapshot {
         let (policies, circuits, bulkheads, rate_limits, reloads) = {
             let RegistryState { live, reloads, .. } = &*self.state();
-            (live.policies.all(), live.circuits.all(), live.bulkheads.all(), live.rate_limits.all(), reloads.clone())
+            (live.all_policies(), live.all(), live.all(), live.all(), reloads.clone())
         };
         Snapshot {
-            policies: policies.iter().map(|plans| PolicySnapshot::of(plans)).collect(),
+            policies: policies.iter().map(|(plans, is_orphan)| PolicySnapshot::of(plans, *is_orphan)).collect(),
             circuits: circuits.iter().map(|keyed| CircuitSnapshot::of(keyed)).collect(),
             bulkheads: bulkheads.iter().map(|keyed| BulkheadSnapshot::of(keyed)).collect(),
             rate_limits: rate_limits.iter().filter_map(|keyed| RateLimitSnapshot::of(keyed)).collect(),
@@ -265,7 +273,7 @@ fn find<'a, T>(sorted: &'a [T], name: &str, name_of: impl Fn(&T) -> &str) -> Opt
 }
 
 impl PolicySnapshot {
-    fn of(plans: &PlanCell) -> Self {
+    fn of(plans: &PlanCell, removed: bool) -> Self {
         let plan = plans.plan();
         let totals = plan.policy_state.counters.totals();
         let [succeeded, failed, cancelled] =
@@ -273,6 +281,7 @@ impl PolicySnapshot {
         let rejected = RejectionKind::ALL.into_iter().map(|kind| totals.get(Counter::Rejected(kind))).sum();
         Self {
             name: plan.policy_state.name.to_string(),
+            removed,
             circuit: plan.states.circuit.as_ref().map(|binding| binding.name.to_string()),
             bulkhead: plan.states.bulkhead.as_ref().map(|binding| binding.name.to_string()),
             rate_limit: plan.states.rate_limit.as_ref().map(|binding| binding.name.to_string()),
@@ -283,6 +292,7 @@ impl PolicySnapshot {
             cancelled,
             attempts: totals.get(Counter::Attempt),
             timeouts: totals.get(Counter::Timeout),
+            stalled: plan.policy_state.stalled.load(Ordering::Relaxed),
             retries: totals.get(Counter::Retry),
             hedges: totals.get(Counter::Hedge),
             fallbacks: totals.get(Counter::Fallback),
@@ -333,6 +343,7 @@ impl CircuitSnapshot {
         Self {
             name: keyed.name.to_string(),
             state: status.state,
+            mode: status.mode,
             age: status.age,
             cause: status.cause,
             retry_after: status.retry_after,

@@ -36,7 +36,7 @@ use crate::base::event::{Cause, CircuitState, Event};
 use crate::base::failures::Detail;
 use crate::mechanism::failures::{Failure, FailureLog, FailureSummary};
 use crate::mechanism::keyed::State;
-use crate::options::{CircuitSettings, Options, StallAfter};
+use crate::options::{CircuitSettings, Mode, Options, StallAfter};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, publish};
@@ -70,6 +70,7 @@ struct Locked {
 /// A circuit at one moment.
 pub(crate) struct Status {
     pub state: CircuitState,
+    pub mode: Mode,
     /// While it is open or half-open, this and the cause are those of its first opening.
     pub age: Duration,
     pub cause: Cause,
@@ -292,6 +293,7 @@ impl CircuitBreaker {
         machine.add_successes(self.counts.collect(*enrolled));
         Status {
             state: machine.state(),
+            mode: machine.settings.mode,
             age: now.since(machine.current_outage().map_or(machine.since, |outage| outage.began)),
             cause: machine.current_outage().map_or(machine.cause, |outage| outage.cause),
             is_down: machine.is_down(now),

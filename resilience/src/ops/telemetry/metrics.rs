@@ -13,17 +13,20 @@
 //! ```
 //!
 //! It cannot drop a series either. When a policy or a state is removed, its counters stop and its gauges go to 0, but
-//! for `in_sync`, which goes to NaN. Latency comes as the gauges `resilience_call_duration_seconds_bucket`, `_sum` and
-//! `_count`.
+//! for `in_sync`, which goes to NaN.
+//!
+//! Latency is the histogram `resilience_call_duration_seconds`. Give the exporter
+//! [`LATENCY_BUCKETS`](super::LATENCY_BUCKETS) for it, or `metrics-exporter-prometheus` makes it a summary.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::time::Duration;
 
-use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
+use metrics::{Label, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 
-use super::series_history::{SeriesHistory, gauges, owned};
-use super::table::{COUNTERS, Metric};
+use super::latency_feed::LatencyFeed;
+use super::series_history::{SeriesHistory, owned};
+use super::table::{COUNTERS, GAUGES, LATENCY, Metric};
 use crate::registry::Registry;
 
 /// Copies a registry's metrics to the current recorder. Keep one for each registry: two would count everything twice.
@@ -34,12 +37,19 @@ pub struct Publisher {
     counters: HashMap<&'static str, SeriesHistory>,
     /// The series that each gauge had last time.
     gauges: HashMap<&'static str, HashSet<Vec<String>>>,
+    latency: LatencyFeed,
 }
 
 impl Publisher {
     /// It may be made, and even run, before the recorder is installed.
     pub fn new(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), recorder: 0, counters: HashMap::new(), gauges: HashMap::new() }
+        Self {
+            registry: registry.clone(),
+            recorder: 0,
+            counters: HashMap::new(),
+            gauges: HashMap::new(),
+            latency: LatencyFeed::default(),
+        }
     }
 
     /// Brings the recorder up to date.
@@ -52,13 +62,13 @@ impl Publisher {
         let snapshot = self.registry.snapshot();
         for metric in COUNTERS {
             let name = format!("{}_total", metric.name);
-            describe_counter!(name.clone(), metric.help);
+            describe_counter!(name.clone(), Unit::Count, metric.help);
             self.counters.entry(metric.name).or_default().read(metric, &snapshot, |values, count| {
                 counter!(name.clone(), labels(metric, values)).increment(count.growth);
             });
         }
-        for metric in gauges() {
-            describe_gauge!(metric.name, metric.help);
+        for metric in GAUGES {
+            describe_gauge!(metric.name, Unit::Count, metric.help);
             let current = self.gauges.entry(metric.name).or_default();
             let earlier = std::mem::take(current);
             (metric.read)(&snapshot, &mut |values, value| {
@@ -69,6 +79,10 @@ impl Publisher {
             let nothing = if metric.name.ends_with("_in_sync") { f64::NAN } else { 0.0 };
             earlier.difference(current).for_each(|values| gauge!(metric.name, labels(metric, values)).set(nothing));
         }
+        describe_histogram!(LATENCY.name, Unit::Seconds, LATENCY.help);
+        self.latency.feed(&snapshot, |policy, seconds, calls| {
+            histogram!(LATENCY.name, labels(&LATENCY, &[policy])).record_many(seconds, calls as usize);
+        });
     }
 
     /// Publishes at once and then after each `period`, of a millisecond at the least, until it is dropped.

@@ -16,7 +16,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
 use prometheus_client::metrics::MetricType;
 
-use super::table::{COUNTERS, GAUGES, LATENCY, Metric, seconds};
+use super::table::{COUNTERS, GAUGES, LATENCY, Metric};
 use crate::registry::{Registry, Snapshot};
 
 /// The `Content-Type` to serve [`scrape`] with.
@@ -59,7 +59,10 @@ impl Collector for Source {
             series.encode_gauge(&value)
         })?;
         encode_all(&[LATENCY], "", MetricType::Histogram, &snapshot, &mut encoder, |mut series, latency| {
-            let buckets: Vec<(f64, u64)> = latency.buckets().map(|(bound, calls)| (seconds(bound), calls)).collect();
+            let buckets: Vec<(f64, u64)> = latency
+                .buckets()
+                .map(|(bound, calls)| (bound.map_or(f64::INFINITY, |bound| bound.as_secs_f64()), calls))
+                .collect();
             series.encode_histogram::<NoLabelSet>(latency.sum().as_secs_f64(), latency.count(), &buckets, None)
         })
     }

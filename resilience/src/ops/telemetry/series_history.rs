@@ -1,12 +1,12 @@
-//! What `opentelemetry` and `metrics` both need: a memory of each series, and a histogram that they can take.
+//! What `opentelemetry` and `metrics` both need: a memory of each counter's series.
 
 use std::collections::HashMap;
 
-use super::table::{GAUGES, LATENCY, Metric, seconds};
+use super::table::Metric;
 use crate::registry::Snapshot;
 
 /// The removed series of one counter that are remembered, in case they come back.
-const MOST_GONE: usize = 100_000;
+pub(super) const MOST_GONE: usize = 100_000;
 
 /// Follows one counter's series, by the values of their labels. A policy that is removed and defined again may count
 /// from zero or go on from where it was, and neither backend can tell which.
@@ -52,39 +52,3 @@ impl SeriesHistory {
 pub(super) fn owned(values: &[&str]) -> Vec<String> {
     values.iter().map(|&value| value.to_owned()).collect()
 }
-
-/// The gauges, and the histogram's series as gauges under their names in Prometheus. Both backends take single
-/// measurements for a histogram, and neither takes buckets that are counted already.
-pub(super) fn gauges() -> impl Iterator<Item = &'static Metric<f64>> {
-    GAUGES.iter().chain(LATENCY_AS_GAUGES)
-}
-
-static LATENCY_AS_GAUGES: &[Metric<f64>] = &[
-    Metric {
-        name: "resilience_call_duration_seconds_bucket",
-        labels: &["policy", "le"],
-        help: LATENCY.help,
-        read: |all, put| {
-            (LATENCY.read)(all, &mut |policy, latency| {
-                let mut so_far = 0;
-                for (bound, calls) in latency.buckets() {
-                    so_far += calls;
-                    let le = if bound.is_some() { &format!("{:?}", seconds(bound)) } else { "+Inf" };
-                    put(&[policy[0], le], so_far as f64);
-                }
-            });
-        },
-    },
-    Metric {
-        name: "resilience_call_duration_seconds_sum",
-        read: |all, put| (LATENCY.read)(all, &mut |policy, latency| put(policy, latency.sum().as_secs_f64())),
-        labels: LATENCY.labels,
-        help: LATENCY.help,
-    },
-    Metric {
-        name: "resilience_call_duration_seconds_count",
-        read: |all, put| (LATENCY.read)(all, &mut |policy, latency| put(policy, latency.count() as f64)),
-        labels: LATENCY.labels,
-        help: LATENCY.help,
-    },
-];

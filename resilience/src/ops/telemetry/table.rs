@@ -1,7 +1,5 @@
 //! Every metric, and how it is read from a snapshot. The exporters know nothing else.
 
-use std::time::Duration;
-
 use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::counters::StopReason;
@@ -14,6 +12,9 @@ pub(super) type Sink<'a, T> = &'a mut dyn FnMut(&[&str], T);
 pub(super) struct Metric<T> {
     /// Without the `_total` that Prometheus puts after a counter's.
     pub name: &'static str,
+    /// As OpenTelemetry spells it. What is in braces adds no suffix to a name in Prometheus.
+    #[cfg_attr(not(feature = "opentelemetry"), expect(dead_code, reason = "the others have no use for it"))]
+    pub unit: &'static str,
     pub labels: &'static [&'static str],
     pub help: &'static str,
     pub read: fn(&Snapshot, Sink<'_, T>),
@@ -22,6 +23,7 @@ pub(super) struct Metric<T> {
 pub(super) static COUNTERS: &[Metric<u64>] = &[
     Metric {
         name: "resilience_calls",
+        unit: "{call}",
         labels: &["policy", "outcome"],
         help: "Calls that have ended, as succeeded, failed, rejected or cancelled.",
         read: |all, put| {
@@ -35,12 +37,14 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
     },
     Metric {
         name: "resilience_attempts",
+        unit: "{attempt}",
         labels: &["policy"],
         help: "Attempts that ran.",
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.attempts)),
     },
     Metric {
         name: "resilience_failures",
+        unit: "{attempt}",
         labels: &["policy", "kind"],
         help: "Attempts that failed, by their kind. Permanent errors are left out.",
         read: |all, put| {
@@ -51,18 +55,21 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
     },
     Metric {
         name: "resilience_timeouts",
+        unit: "{attempt}",
         labels: &["policy"],
         help: "Attempts that a timeout or the deadline cut short.",
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.timeouts)),
     },
     Metric {
         name: "resilience_retries",
+        unit: "{retry}",
         labels: &["policy"],
         help: "Retries that were decided on.",
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.retries)),
     },
     Metric {
         name: "resilience_retries_stopped",
+        unit: "{call}",
         labels: &["policy", "reason"],
         help: "Calls that ended on a failure that could have been retried, by why it was not.",
         read: |all, put| {
@@ -75,6 +82,7 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
     },
     Metric {
         name: "resilience_rejections",
+        unit: "{call}",
         labels: &["policy", "reason"],
         help: "Calls that ended in a rejection, by its kind.",
         read: |all, put| {
@@ -87,30 +95,35 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
     },
     Metric {
         name: "resilience_hedges",
+        unit: "{hedge}",
         labels: &["policy"],
         help: "Hedges that started.",
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.hedges)),
     },
     Metric {
         name: "resilience_fallbacks",
+        unit: "{call}",
         labels: &["policy"],
         help: "Calls that turned to their fallback.",
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.fallbacks)),
     },
     Metric {
         name: "resilience_circuit_state_changes",
+        unit: "{change}",
         labels: &["name"],
         help: "Changes of a circuit's state, not counting those of its keys.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.state_changes)),
     },
     Metric {
         name: "resilience_circuit_outages",
+        unit: "{outage}",
         labels: &["name"],
         help: "Times that a circuit has opened, not counting its keys. The breaks of one outage count once.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.outages)),
     },
     Metric {
         name: "resilience_reloads",
+        unit: "{reload}",
         labels: &["outcome"],
         help: "Configurations that were applied with a change, or that failed.",
         read: |all, put| {
@@ -123,6 +136,7 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
 pub(super) static GAUGES: &[Metric<f64>] = &[
     Metric {
         name: "resilience_retry_budget",
+        unit: "{retry}",
         labels: &["policy"],
         help: "What is left of the budget for retries or hedges. Below 1, they are held back.",
         read: |all, put| {
@@ -132,7 +146,15 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         },
     },
     Metric {
+        name: "resilience_stalled",
+        unit: "{attempt}",
+        labels: &["policy"],
+        help: "Attempts that are still running after `stall_after`.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.stalled as f64)),
+    },
+    Metric {
         name: "resilience_circuit_state",
+        unit: "{circuit}",
         labels: &["name", "state"],
         help: "1 for a circuit's current state, and 0 for each other.",
         read: |all, put| {
@@ -145,6 +167,7 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
     },
     Metric {
         name: "resilience_circuit_keys",
+        unit: "{key}",
         labels: &["name", "state"],
         help: "Keys whose own circuit is in each state.",
         read: |all, put| {
@@ -157,78 +180,91 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
     },
     Metric {
         name: "resilience_circuit_down",
+        unit: "{circuit}",
         labels: &["name"],
         help: "1 while a circuit is forced open or in an outage, until it is due for a probe and gets none.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.is_down.into())),
     },
     Metric {
         name: "resilience_circuit_keys_down",
+        unit: "{key}",
         labels: &["name"],
         help: "Keys whose own circuit is down in that sense.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.keys_in_break as f64)),
     },
     Metric {
         name: "resilience_circuit_in_sync",
+        unit: "{circuit}",
         labels: &["name"],
         help: "1 if a shared circuit is in step with the fleet, and 0 if it is on its own counts.",
         read: |all, put| all.circuits.iter().for_each(|circuit| flag(&[&circuit.name], circuit.in_sync, put)),
     },
     Metric {
         name: "resilience_bulkhead_in_flight",
+        unit: "{slot}",
         labels: &["name"],
         help: "Slots in use, under any key.",
         read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.in_flight as f64)),
     },
     Metric {
         name: "resilience_bulkhead_queued",
+        unit: "{attempt}",
         labels: &["name"],
         help: "Attempts that wait for a slot, under any key.",
         read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.queued as f64)),
     },
     Metric {
         name: "resilience_bulkhead_limit",
+        unit: "{slot}",
         labels: &["name"],
         help: "The current limit, which an adaptive bulkhead moves.",
         read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.limit.into())),
     },
     Metric {
         name: "resilience_bulkhead_keys",
+        unit: "{key}",
         labels: &["name"],
         help: "Keys that have a bulkhead of their own.",
         read: |all, put| all.bulkheads.iter().for_each(|bulkhead| put(&[&bulkhead.name], bulkhead.keys as f64)),
     },
     Metric {
         name: "resilience_rate_limit_tokens",
+        unit: "{token}",
         labels: &["name"],
         help: "Tokens there are for calls without a key.",
         read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.tokens)),
     },
     Metric {
         name: "resilience_rate_limit_queued",
+        unit: "{attempt}",
         labels: &["name"],
         help: "Attempts that wait for tokens, under any key.",
         read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.queued as f64)),
     },
     Metric {
         name: "resilience_rate_limit_keys",
+        unit: "{key}",
         labels: &["name"],
         help: "Keys that have a rate limit of their own.",
         read: |all, put| all.rate_limits.iter().for_each(|limit| put(&[&limit.name], limit.keys as f64)),
     },
     Metric {
         name: "resilience_rate_limit_in_sync",
+        unit: "{limit}",
         labels: &["name"],
         help: "1 if a shared rate limit gets its tokens from the fleet, and 0 if it is on its own.",
         read: |all, put| all.rate_limits.iter().for_each(|limit| flag(&[&limit.name], limit.in_sync, put)),
     },
     Metric {
         name: "resilience_last_reload_successful",
+        unit: "{reload}",
         labels: &[],
         help: "0 if the latest configuration was refused, so that an older one is in force, and otherwise 1.",
         read: |all, put| put(&[], all.reloads.last_error.is_none().into()),
     },
     Metric {
         name: "resilience_redis_reachable",
+        unit: "{server}",
         labels: &[],
         help: "1 if the last exchange with Redis succeeded. Absent outside a fleet.",
         read: |all, put| flag(&[], all.redis_reachable, put),
@@ -237,6 +273,7 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
 
 pub(super) const LATENCY: Metric<Latency> = Metric {
     name: "resilience_call_duration_seconds",
+    unit: "s",
     labels: &["policy"],
     help: "The time from a call's first poll to its end, whatever the outcome. Absent unless latency is measured.",
     read: |all, put| {
@@ -245,11 +282,6 @@ pub(super) const LATENCY: Metric<Latency> = Metric {
         }
     },
 };
-
-/// A bucket's upper bound, as exporters give it.
-pub(super) fn seconds(bound: Option<Duration>) -> f64 {
-    bound.map_or(f64::INFINITY, |bound| bound.as_secs_f64())
-}
 
 /// A series of 1 or 0, or none where the question does not arise.
 fn flag(labels: &[&str], value: Option<bool>, put: Sink<'_, f64>) {

@@ -36,7 +36,6 @@ impl Model {
     }
 
     /// The model with these overrides in place of its own, whatever problems that brings.
-    #[cfg(feature = "admin")]
     pub fn with_overrides(&self, overrides: Layer) -> Self {
         Self::from_written(Written { overrides: Arc::new(overrides), ..self.written.clone() })
     }

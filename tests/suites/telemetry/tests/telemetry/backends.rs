@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 use opentelemetry::KeyValue;
 use opentelemetry::metrics::MeterProvider;
 use opentelemetry_sdk::error::OTelSdkResult;
@@ -37,6 +37,14 @@ impl Series {
         self.0.keys().filter(|(_, labels)| mentions(labels)).count()
     }
 
+    /// Without empty histograms, which OpenTelemetry cannot show.
+    pub fn of_timed_policies(mut self) -> Self {
+        let all = Self(self.0.clone());
+        let is_timed = |policy: &str| all.get("call_duration_seconds_count", &[("policy", policy)]) != Some(0.0);
+        self.0.retain(|(name, labels), _| !name.contains("duration") || is_timed(&labels["policy"]));
+        self
+    }
+
     /// Reads the text format, whose escapes are all JSON's too.
     pub fn parse(text: &str) -> Self {
         let mut all = Self::default();
@@ -50,6 +58,7 @@ impl Series {
                 labels.insert(label.to_owned(), strings.next().unwrap().unwrap());
                 rest = &quoted[strings.byte_offset()..];
             }
+            labels.entry("le".to_owned()).and_modify(|le| *le = bound(le.parse().unwrap()));
             assert_eq!(all.0.insert((name.to_owned(), labels), value.parse().unwrap()), None, "twice: {line}");
         }
         all
@@ -58,6 +67,11 @@ impl Series {
     fn add<'a>(&mut self, name: String, attributes: impl Iterator<Item = &'a KeyValue>, value: f64) {
         self.0.insert((name, attributes.map(|pair| (pair.key.to_string(), pair.value.to_string())).collect()), value);
     }
+}
+
+/// Exporters differ on `60` and `60.0`.
+fn bound(seconds: f64) -> String {
+    if seconds.is_finite() { format!("{seconds:?}") } else { "+Inf".to_owned() }
 }
 
 pub type Backend = Box<dyn FnMut() -> Series + Send>;
@@ -89,7 +103,10 @@ pub fn open_metrics(registry: &Registry) -> impl Fn() -> String + Clone + Send +
 }
 
 pub fn recorder() -> PrometheusRecorder {
-    PrometheusBuilder::new().build_recorder()
+    let latency = Matcher::Full("resilience_call_duration_seconds".to_owned());
+    let builder = PrometheusBuilder::new().set_buckets_for_metric(latency, &telemetry::LATENCY_BUCKETS).unwrap();
+    // This adds units to names, which must change none.
+    builder.with_recommended_naming(true).build_recorder()
 }
 
 pub fn facade(registry: &Registry) -> Backend {
@@ -108,7 +125,22 @@ pub fn otel(registry: &Registry, temporality: Temporality) -> Backend {
         let (_alive, mut collected, mut all) = (&provider, ResourceMetrics::default(), Series::default());
         reader.collect(&mut collected).unwrap();
         for metric in collected.scope_metrics().flat_map(|scope| scope.metrics()) {
+            // Prometheus exporters add any other unit to the name.
+            assert!(metric.unit().starts_with('{') || metric.unit() == "s", "{}", metric.name());
             match metric.data() {
+                AggregatedMetrics::F64(MetricData::Histogram(histogram)) if metric.unit() == "s" => {
+                    for point in histogram.data_points() {
+                        let name = |part| format!("{}_seconds_{part}", metric.name());
+                        all.add(name("count"), point.attributes(), point.count() as f64);
+                        all.add(name("sum"), point.attributes(), point.sum());
+                        let mut so_far = 0;
+                        for (le, calls) in point.bounds().chain([f64::INFINITY]).zip(point.bucket_counts()) {
+                            so_far += calls;
+                            let le = KeyValue::new("le", bound(le));
+                            all.add(name("bucket"), point.attributes().chain([&le]), so_far as f64);
+                        }
+                    }
+                }
                 AggregatedMetrics::U64(MetricData::Sum(sum)) if sum.is_monotonic() => {
                     sum.data_points().for_each(|point| {
                         all.add(format!("{}_total", metric.name()), point.attributes(), point.value() as f64)

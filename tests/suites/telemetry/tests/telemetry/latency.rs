@@ -111,3 +111,23 @@ fn a_timed_call_allocates_nothing() {
     assert_eq!(allocation_counter::measure(run).count_total, 0);
     assert_eq!(timed(&registry).0, 200);
 }
+
+#[tokio::test(start_paused = true)]
+async fn every_backend_has_a_histogram_with_the_exact_buckets_and_sum_however_often_it_is_read() {
+    let (registry, policy) = measuring(Policy::builder("p"));
+    let mut backends = backends::all(&registry);
+    for times in [&[3, 4, 5, 70][..], &[], &[0, 6, 100, 61_000]] {
+        for time in times {
+            policy.run(|| takes(ms(*time), Ok(()))).await.unwrap();
+        }
+        backends.iter_mut().for_each(|backend| drop(backend()));
+    }
+    for series in backends.map(|mut backend| backend()) {
+        let bucket = |le| series.get("call_duration_seconds_bucket", &[("policy", "p"), ("le", le)]).unwrap();
+        assert_eq!(["0.001", "0.005", "0.01", "0.1", "60.0", "+Inf"].map(bucket), [1.0, 4.0, 5.0, 7.0, 7.0, 8.0]);
+        assert!((series.get("call_duration_seconds_sum", &[("policy", "p")]).unwrap() - 61.188).abs() < 1e-9);
+    }
+    let recorder = backends::recorder();
+    metrics::with_local_recorder(&recorder, || resilience::telemetry::metrics::Publisher::new(&registry).publish());
+    assert!(recorder.handle().render().contains("# TYPE resilience_call_duration_seconds histogram"));
+}
