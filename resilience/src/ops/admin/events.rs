@@ -7,8 +7,9 @@ use std::time::SystemTime;
 use axum::Json;
 use serde_json::{Value, json};
 
-use super::{Admin, State, overrides};
-use crate::base::event::{Event, Interest};
+use super::{Admin, State, circuits, overrides};
+use crate::base::event::{Cause, Event, Interest};
+use crate::base::failures::{Detail, RecentFailures, Switches};
 use crate::ops::telemetry::{EventStream, Record};
 use crate::registry::Registry;
 use crate::registry::{Ended, Ending};
@@ -21,8 +22,12 @@ pub(super) struct Recent(Mutex<(EventStream, [VecDeque<Record>; 2])>);
 
 impl Recent {
     pub fn new(registry: &Registry) -> Self {
-        // A minute of probes would push out the opening that explains them.
-        let stream = EventStream::new(registry.context(), Interest::Changes, |event| !event.is_probing());
+        // A minute of probes would push out the opening that explains them, and a force is told once, not for each key.
+        let is_kept = |event: &Event| {
+            !event.is_probing()
+                && !matches!(event, Event::StateChanged { keyed: true, cause: Cause::Forced | Cause::Reset, .. })
+        };
+        let stream = EventStream::new(registry.context(), Interest::Changes, is_kept);
         Self(Mutex::new((stream, Default::default())))
     }
 
@@ -46,7 +51,9 @@ pub(super) async fn list(admin: State) -> Json<Value> {
 
 /// Newest first.
 pub(super) fn recent(admin: &Admin) -> Value {
-    let records = admin.recent.records().into_iter().filter_map(|record| Some((record.at, describe(&record.event)?)));
+    let switches = &admin.registry.context().switches;
+    let records =
+        admin.recent.records().into_iter().filter_map(|record| Some((record.at, describe(&record.event, switches)?)));
     let ended = admin.registry.ended_overrides().into_iter().map(|ended| (ended.at, describe_end(&ended)));
     let mut events: Vec<(SystemTime, Value)> = records.chain(ended).rev().collect();
     events.sort_by_key(|(at, _)| Reverse(*at));
@@ -61,15 +68,22 @@ pub(super) fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-fn describe(event: &Event) -> Option<Value> {
+fn describe(event: &Event, switches: &Switches) -> Option<Value> {
     Some(match event {
-        Event::StateChanged { circuit, from, to, cause, keyed, .. } => json!({
+        Event::StateChanged { circuit, from, to, cause, keyed, key, failures, reason } => json!({
             "event": "state_changed",
             "circuit": **circuit,
             "from": from.as_str(),
             "to": to.as_str(),
             "cause": cause.as_str(),
             "keyed": keyed,
+            "key": switches.show(Detail::Keys, key).as_deref(),
+            "recent_failures": circuits::failures(&RecentFailures {
+                kinds: failures.kinds.clone(),
+                last_error: switches.show(Detail::ErrorText, &failures.last_error),
+                last_key: switches.show(Detail::Keys, &failures.last_key),
+            }),
+            "reason": reason.as_deref(),
         }),
         Event::Reloaded { source, changes } => json!({ "event": "reloaded", "source": **source, "changes": changes }),
         Event::ReloadFailed { source, error } => {

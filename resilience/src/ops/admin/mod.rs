@@ -34,6 +34,7 @@ mod token;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
@@ -53,6 +54,8 @@ pub struct Admin {
     registry: Registry,
     token: Option<Token>,
     recent: Recent,
+    /// Tells this run of the service from the last, whose forces and overrides are gone.
+    started: String,
 }
 
 type State = axum::extract::State<Arc<Admin>>;
@@ -69,7 +72,8 @@ impl Admin {
 
     /// Lets anyone who reaches the router read and change everything. It is for use behind authentication of your own.
     pub fn without_token(registry: &Registry) -> Self {
-        Self { registry: registry.clone(), token: None, recent: Recent::new(registry) }
+        let started = humantime::format_rfc3339_nanos(SystemTime::now().max(SystemTime::UNIX_EPOCH)).to_string();
+        Self { registry: registry.clone(), token: None, recent: Recent::new(registry), started }
     }
 
     /// The router, to serve by itself or to mount. [`Router::nest_service`] puts the page at the path both with and

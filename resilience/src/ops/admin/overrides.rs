@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::State;
 use super::circuits::seconds;
 use super::reports::typed;
-use super::request::{self, JsonBody, Problem, Reply, Tail};
+use super::request::{self, JsonBody, Parameters, Problem, Reply, Tail};
 use crate::ops::config::reader;
 use crate::ops::config::tree::Tree;
 use crate::options::{Group, Key, Options, Origin};
@@ -44,6 +44,9 @@ pub(super) async fn set(admin: State, body: JsonBody) -> Reply {
 
     let entry = Override { id: 0, kind, name: name.as_str().into(), key, options, reason, ends: clock::now() + ttl };
     let entry = admin.registry.set_override(entry).map_err(|refusal| match refusal {
+        Refusal::NoSuchName if admin.registry.snapshot().policy(&name).is_some_and(|policy| policy.removed) => {
+            Problem::new(StatusCode::CONFLICT, format!("the file no longer has the policy `{name}`: put it back first"))
+        }
         Refusal::NoSuchName => Problem::no_such(kind, &name),
         Refusal::Unfit(error) => Problem::invalid(error),
         Refusal::TooMany => {
@@ -56,7 +59,10 @@ pub(super) async fn set(admin: State, body: JsonBody) -> Reply {
     Ok(Json(describe(&entry)))
 }
 
-pub(super) async fn withdraw(admin: State, Tail(id): Tail) -> Reply {
+pub(super) async fn withdraw(admin: State, Tail(id): Tail, parameters: Parameters) -> Reply {
+    if parameters.started.is_some_and(|started| started != admin.started) {
+        return Err(Problem::new(StatusCode::CONFLICT, "the service has restarted, which ended that override"));
+    }
     let entry = id.parse().ok().and_then(|id| admin.registry.withdraw_override(id));
     let entry =
         entry.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, format!("no override `{id:.32}` is in force")))?;

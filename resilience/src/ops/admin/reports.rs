@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::circuits::{self, seconds};
 use super::events::{self, timestamp};
-use super::request::{Problem, Reply, Tail};
+use super::request::{Parameters, Problem, Reply, Tail};
 use super::{State, overrides};
 use crate::base::rejection::RejectionKind;
 use crate::ops::telemetry::{CircuitHealth, prometheus};
@@ -37,6 +37,7 @@ fn circuit_health(circuit: &CircuitHealth) -> Value {
         "state": circuit.state.as_str(),
         "since": timestamp(circuit.since),
         "cause": circuit.cause.as_str(),
+        "recent_failures": circuits::failures(&circuit.recent_failures),
         "force_reason": circuit.force_reason,
         "retry_after_seconds": circuit.retry_after.map(seconds),
         "critical": circuit.critical,
@@ -53,6 +54,8 @@ pub(super) async fn snapshot(admin: State) -> Json<Value> {
     let health = admin.registry.health_in(&snapshot);
     let mut reply = json!({
         "status": health.status.as_str(),
+        "started": admin.started,
+        "critical": health.circuits.iter().filter(|circuit| circuit.critical).map(|circuit| &*circuit.name).collect::<Value>(),
         "unknown_critical": health.unknown_critical,
         "redis_reachable": snapshot.redis_reachable,
         "reload_error": snapshot.reloads.last_error,
@@ -71,6 +74,7 @@ fn policy(policy: &PolicySnapshot) -> Value {
     let rejections = RejectionKind::ALL.into_iter().map(|kind| (kind.as_str(), policy.rejected_as(kind)));
     json!({
         "name": policy.name,
+        "removed": policy.removed,
         "circuit": policy.circuit,
         "bulkhead": policy.bulkhead,
         "rate_limit": policy.rate_limit,
@@ -79,6 +83,8 @@ fn policy(policy: &PolicySnapshot) -> Value {
         "rejected": policy.rejected,
         "rejections": rejections.filter(|(_, count)| *count > 0).collect::<Value>(),
         "cancelled": policy.cancelled,
+        "recent_failures": circuits::failures(&policy.recent_failures),
+        "stalled": policy.stalled,
         "retries": policy.retries,
         "hedges": policy.hedges,
         "fallbacks": policy.fallbacks,
@@ -90,8 +96,16 @@ fn bulkhead(BulkheadSnapshot { name, limit, in_flight, queued, keys, stuck }: &B
     json!({ "name": name, "limit": limit, "in_flight": in_flight, "queued": queued, "keys": keys, "stuck": stuck })
 }
 
-fn rate_limit(RateLimitSnapshot { name, tokens, queued, keys, in_sync, .. }: &RateLimitSnapshot) -> Value {
-    json!({ "name": name, "tokens": tokens, "queued": queued, "keys": keys, "in_sync": in_sync })
+fn rate_limit(limit: &RateLimitSnapshot) -> Value {
+    json!({
+        "name": limit.name,
+        "tokens": limit.tokens,
+        "queued": limit.queued,
+        "keys": limit.keys,
+        "keys_exhausted": limit.keys_exhausted,
+        "in_sync": limit.in_sync,
+        "shared_keys": limit.shared_keys.map(circuits::shared_keys),
+    })
 }
 
 pub(super) async fn settings(admin: State, Tail(name): Tail) -> Reply {
@@ -99,14 +113,17 @@ pub(super) async fn settings(admin: State, Tail(name): Tail) -> Reply {
     admin.registry.explain(&name).map(explanation).map(Json).ok_or_else(unknown)
 }
 
-pub(super) async fn all_settings(admin: State) -> Json<Value> {
+pub(super) async fn all_settings(admin: State, parameters: Parameters) -> Reply {
+    if let Some(name) = parameters.name {
+        return settings(admin, Tail(name)).await;
+    }
     let snapshot = admin.registry.snapshot();
     let names: BTreeSet<&str> = (snapshot.policies.iter().map(|policy| &*policy.name))
         .chain(snapshot.circuits.iter().map(|circuit| &*circuit.name))
         .chain(snapshot.bulkheads.iter().map(|bulkhead| &*bulkhead.name))
         .chain(snapshot.rate_limits.iter().map(|limit| &*limit.name))
         .collect();
-    Json(names.into_iter().filter_map(|name| Some((name, explanation(admin.registry.explain(name)?)))).collect())
+    Ok(Json(names.into_iter().filter_map(|name| Some((name, explanation(admin.registry.explain(name)?)))).collect()))
 }
 
 fn explanation(explanation: Explanation) -> Value {

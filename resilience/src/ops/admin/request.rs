@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::body::Bytes;
-use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query, Request};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -54,6 +55,24 @@ impl<S: Send + Sync> FromRequestParts<S> for Tail {
         let parameters = Path::<Vec<String>>::from_request_parts(parts, state).await;
         let Path(mut parameters) = parameters.map_err(|error| Problem::new(error.status(), error.body_text()))?;
         Ok(Self(parameters.pop().unwrap_or_default()))
+    }
+}
+
+/// The query's parameters.
+#[derive(Deserialize)]
+pub(super) struct Parameters {
+    /// Stands in for a name in the path, from which clients remove `.` and `..`.
+    pub name: Option<String>,
+    /// The `started` of the snapshot that an override's id was read from.
+    pub started: Option<String>,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Parameters {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let parsed = Query::try_from_uri(&parts.uri);
+        parsed.map(|Query(parameters)| parameters).map_err(|error| Problem::new(error.status(), error.body_text()))
     }
 }
 

@@ -17,6 +17,7 @@ function show(snapshot) {
   showSummary(snapshot.status);
   showChanges(snapshot);
   showList($("#events"), snapshot.events, (event) => JSON.stringify(event), eventItem);
+  write($("#history .count"), String(snapshot.events.length));
 }
 
 function updateCards(snapshot) {
@@ -25,7 +26,6 @@ function updateCards(snapshot) {
   for (const [name, card] of cards) {
     if (policies.has(name)) continue;
     screenWatcher.unobserve(card.element);
-    card.element.remove();
     cards.delete(name);
   }
   const time = performance.now() / 1000;
@@ -40,6 +40,7 @@ function updateCards(snapshot) {
     cards.get(policy.name).update(policy, {
       place,
       circuit: circuits.get(policy.circuit),
+      critical: snapshot.critical.includes(policy.circuit),
       bulkhead: bulkheads.get(policy.bulkhead),
       limit: limits.get(policy.rate_limit),
       overrides: snapshot.overrides.filter((override) => KINDS.some((kind) => override[kind] === names[kind])),
@@ -60,7 +61,7 @@ function arrangeCards() {
   write($("#nothing"), cards.size > 0 ? "No policy matches the filter." : "This registry has no policies yet.");
 }
 
-// Makes `wanted` the children, moving only those that are out of place, and keeps the keyboard's focus.
+// Makes `wanted` the children, moving only those that are out of place. The keyboard's focus stays, or goes to the panel.
 function arrange(parent, wanted) {
   const [focused, kept] = [document.activeElement, new Set(wanted)];
   [...parent.children].filter((child) => !kept.has(child)).forEach((child) => child.remove());
@@ -71,7 +72,9 @@ function arrange(parent, wanted) {
     parent.insertBefore(child, expected);
     return expected;
   }, parent.firstElementChild);
-  if (focused !== document.activeElement) focused.focus({ preventScroll: true });
+  if (focused === document.activeElement) return;
+  const panel = parent.closest("[tabindex]");
+  (focused.isConnected ? focused : panel?.checkVisibility() ? panel : $("main")).focus({ preventScroll: true });
 }
 
 // Items stay in the page for as long as their key does. `refresh` is for what changes meanwhile.
@@ -92,41 +95,94 @@ function showSummary(status) {
   const groups = Map.groupBy(troubled.sort((a, b) => a.rank - b.rank), ({ label }) => label);
   const counts = [...groups].map(([label, verdicts]) => `${verdicts.length} ${label === "keys open" ? "with keys open" : label}`);
   write($("#summary"), [counted(cards.size, "policy", "policies"), ...counts].join(" · "));
-  write(toned($("#health"), STATUS_TONES[status]), spaced(status));
+  // Health is the circuits' word, and a policy can fail every call with none open.
+  const failing = status === "healthy" && troubled.find(({ label }) => ["failing", "rejecting", "stalled"].includes(label));
+  const [tone, headline] = failing ? [failing.tone, `calls ${failing.label === "rejecting" ? "rejected" : failing.label}`] : [STATUS_TONES[status], spaced(status)];
+  write(toned($("#health"), tone), headline);
   $("#health").hidden = false;
   document.title = `${counts[0] ?? spaced(status)} · ${location.host}`;
 }
 
+// Each is a line, with the rest of a long one folded away.
 function showAlerts(alerts) {
-  showList($("#alerts"), alerts.filter(Boolean), String, (alert) => element("li", alert));
+  showList($("#alerts"), alerts.filter(Boolean), ({ text, more }) => lines(text, more), ({ text, more, dismiss }) => {
+    const item = element("li", more ? element("details", element("summary", text), element("p", more)) : element("span", text));
+    if (dismiss) item.append(Object.assign(element("button", "Dismiss"), { onclick: dismiss }));
+    return item;
+  });
 }
 
-function showChanges({ circuits, overrides }) {
+const usersOf = (kind, name) => [...cards.values()].filter((card) => card.policy[kind] === name).map((card) => card.name);
+
+// Empty for what is one policy's alone.
+function reachOf(kind, name) {
+  const users = usersOf(kind, name);
+  const isShared = users.length > 1 || (users.length === 1 && users[0] !== name);
+  return isShared ? `The ${spaced(kind)} ${name} reaches ${counted(users.length, "policy", "policies")}: ${listed(users)}.` : "";
+}
+
+const keyOfOverride = (override) => `override ${override.run} ${override.id}`;
+
+function changesIn({ circuits, overrides }) {
   const forces = circuits.filter(({ force }) => force).map(({ name, state, force }) => ({
     key: `circuit ${name}`,
     name,
-    text: ` is ${spaced(state)}\n${termsOf(force)}`,
+    what: `is ${spaced(state)}`,
+    terms: termsOf(force),
     button: "Reset",
     undo: () => askToSteer(name, "reset"),
   }));
-  const settings = overrides.map((override) => ({
-    key: `override ${override.id}`,
+  return [...forces, ...overrides.map((override) => ({
+    key: keyOfOverride(override),
     name: targetOf(override),
-    text: ` ${settingOf(override)}\n${termsOf(override)}`,
+    what: settingOf(override),
+    terms: lines(termsOf(override), reachOf(kindOf(override), targetOf(override))),
     button: "Withdraw",
     undo: () => withdraw(override),
-  }));
-  const make = ({ name, button, undo }) => {
-    const undoer = Object.assign(element("button", button), { onclick: undo, ariaLabel: `${button}: ${name}` });
-    return toned(element("li", element("span", element("b", name), ""), undoer), "hand");
+  }))];
+}
+
+const LINGER_MS = 3000;
+let shownChanges = [];
+
+// One that has ended keeps its place for a moment, so that the next does not slide under the pointer.
+function showChanges(snapshot) {
+  const changes = changesIn(snapshot);
+  const [keys, now] = [new Set(changes.map(({ key }) => key)), performance.now()];
+  write($("#changes .count"), String(changes.length));
+  shownChanges.forEach((change, place) => {
+    const endedAt = change.endedAt ?? now;
+    if (!keys.has(change.key) && now - endedAt < LINGER_MS) changes.splice(place, 0, { ...change, endedAt });
+  });
+  shownChanges = changes;
+  const make = ({ name, button, undo }) => toned(element("li", element("span", element("b", name), ""), undoButton(button, name, undo)), "hand");
+  showList($("#change-list"), changes, ({ key }) => key, make, (item, { what, terms, endedAt }) => {
+    write(item.firstChild.lastChild, ` ${lines(what, terms)}`);
+    item.classList.toggle("ended", endedAt !== undefined);
+    item.lastChild.ariaDisabled = endedAt !== undefined;
+  });
+}
+
+// It takes no second click, whatever row that was meant for.
+function undoButton(label, subject, undo) {
+  const button = Object.assign(element("button", label), { type: "button", ariaLabel: `${label}: ${subject}` });
+  button.onclick = async ({ detail }) => {
+    if (detail > 1 || button.ariaDisabled === "true" || button.ariaBusy === "true") return;
+    button.ariaBusy = true;
+    await undo();
+    button.ariaBusy = false;
   };
-  $("#changes").hidden = forces.length + settings.length === 0;
-  showList($("#change-list"), [...forces, ...settings], ({ key }) => key, make, (item, { text }) => write(item.firstChild.lastChild, text));
+  return button;
+}
+
+function aboutChange({ to, cause, keyed, key, reason, recent_failures }) {
+  const why = cause === "forced" ? reason : because(cause);
+  const subject = keyed ? `has ${key ? `the key ${key}, which` : "a key that"} is` : "is";
+  return lines(`${subject} ${spaced(to)}${why ? `: ${why}` : ""}`, sharesOf(recent_failures), recent_failures.last_error);
 }
 
 const EVENTS = {
-  state_changed: ({ circuit, to, cause, keyed }) =>
-    [STATE_TONES[to], circuit, `${keyed ? "has a key that is" : "is"} ${spaced(to)}${cause === "forced" ? "" : `: ${because(cause)}`}`],
+  state_changed: (event) => [STATE_TONES[event.to], event.circuit, aboutChange(event)],
   reloaded: ({ source, changes }) => ["good", "Applied", `${source}, with ${counted(changes, "change")}`],
   reload_failed: ({ error }) => ["bad", "Refused", error],
   override_ended: ({ override, how, error }) =>

@@ -1,15 +1,22 @@
 // What an operator does. Each change to a circuit is confirmed in a dialog that names it, since cards move.
 
-// Shows a dialog, and hands its fields to `submit`, whose failure it shows.
+// Shows a dialog, and hands its fields to `submit`, which closes it by succeeding. A reply that comes once the operator has
+// moved on touches no dialog.
 function openDialog(dialog, submit) {
   const [form, error] = [$("form", dialog), $(".error", dialog)];
-  form.reset();
-  write(error, "");
-  form.onsubmit = (event) => {
+  const onsubmit = async (event) => {
     event.preventDefault();
+    if (form.ariaBusy === "true") return;
     write(error, "");
-    submit(Object.fromEntries(new FormData(form))).catch((failure) => write(error, failure.message));
+    form.ariaBusy = true;
+    const failure = await submit(Object.fromEntries(new FormData(form))).then(() => null, (thrown) => thrown);
+    if (!dialog.open || form.onsubmit !== onsubmit) return failure && toast(failure.message);
+    form.ariaBusy = false;
+    if (failure) write(error, failure.message);
+    else dialog.close();
   };
+  Object.assign(form, { onsubmit, ariaBusy: false }).reset();
+  write(error, "");
   dialog.showModal();
 }
 
@@ -20,9 +27,11 @@ function toast(text) {
   toastTimer = setTimeout(() => write($("#toast"), ""), 8000);
 }
 
-function report(done, { scope, note }) {
+async function report(done, { scope, note }) {
   toast(`${done}, ${scope === "fleet" ? "for the whole fleet" : "on this instance"}${note ? `: ${note}` : ""}.`);
-  refresh();
+  await refresh();
+  // Its card has probably moved.
+  $(".card :focus-visible")?.closest(".card").scrollIntoView({ block: "nearest" });
 }
 
 function askForToken() {
@@ -31,7 +40,6 @@ function askForToken() {
     await request("GET", "overrides", undefined, fields.token.trim());
     rememberToken(fields.token.trim());
     $("#login form").reset();
-    $("#login").close();
   });
 }
 
@@ -41,71 +49,32 @@ const ACTIONS = {
   reset: ["Reset", "Any force ends, the circuit closes, and its counts start afresh."],
 };
 
+function effectOf(action, { mode }, isCritical) {
+  if (action === "reset" && mode === "open") return 'Any force ends, but mode = "open" keeps the circuit open. To let calls pass, force it closed or override circuit.mode.';
+  if (action === "reset" && mode === "closed") return 'Any force ends, and its counts start afresh. mode = "closed" keeps the circuit closed.';
+  return ACTIONS[action][1] + (action === "open" && isCritical ? " The circuit is critical, so the service will fail its readiness probe." : "");
+}
+
 function askToSteer(name, action) {
-  const [dialog, [verb, effect]] = [$("#steer"), ACTIONS[action]];
-  const users = [...cards.values()].filter((card) => card.circuit?.name === name);
-  const reach = users[0]?.circuit.in_sync ? "across the fleet" : "on this instance";
+  const circuit = current.circuits.find((circuit) => circuit.name === name);
+  const [dialog, [verb], users] = [$("#steer"), ACTIONS[action], usersOf("circuit", name)];
+  const reach = `${counted(users.length, "policy", "policies")} ${circuit.in_sync ? "across the fleet" : "on this instance"}`;
   write($("h2", dialog), `${verb}: ${name}`);
-  write($(".effect", dialog), `${effect} This affects ${counted(users.length, "policy", "policies")} ${reach}.`);
+  write($(".effect", dialog), `${effectOf(action, circuit, current.critical.includes(name))} This affects ${reach}${users.length > 1 ? `: ${listed(users)}` : ""}.`);
   write($("[name=confirm]", dialog), verb);
   $("[name=ttl]", dialog).parentElement.hidden = action === "reset";
   openDialog(dialog, async ({ ttl, reason }) => {
     const [path, body] = action === "reset" ? ["reset", { reason }] : ["force", { state: action, ttl, reason }];
-    const reply = await request("POST", `circuits/${encodeURIComponent(name)}/${path}`, body);
-    dialog.close();
+    const reply = await request("POST", named(`circuits/${path}`, name), body);
     report(`${name} is ${spaced(reply.state)}`, reply);
   });
 }
 
 async function withdraw(override) {
   try {
-    report(`${settingOf(override)} is withdrawn`, await request("DELETE", `overrides/${override.id}`));
+    const reply = await request("DELETE", `overrides/${override.id}?${new URLSearchParams({ started: override.run })}`);
+    await report(`${settingOf(override)} is withdrawn from ${targetOf(override)}`, reply);
   } catch (failure) {
     toast(failure.message);
   }
 }
-
-// `0`, `false` and `[502]` are JSON; `2s` is meant as a string.
-function parseValue(text) {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return text.trim();
-  }
-}
-
-const KEYS_LISTED = 200;
-
-function openSettings(card) {
-  const dialog = $("#settings");
-  const load = async () => {
-    const [settings, circuit] = await Promise.all([
-      request("GET", `settings/${encodeURIComponent(card.name)}`),
-      card.circuit?.keys_open > 0 && request("GET", `circuits/${encodeURIComponent(card.circuit.name)}`),
-    ]);
-    if ($("h2", dialog).textContent === card.name) showSettings(dialog, settings, circuit.open_keys ?? []);
-  };
-  write($("h2", dialog), card.name);
-  showSettings(dialog, {}, []);
-  openDialog(dialog, async ({ option, value, ttl, reason }) => {
-    const reply = await request("POST", "overrides", { policy: card.name, option: option.trim(), value: parseValue(value), ttl, reason });
-    dialog.close();
-    report(`${targetOf(reply)} has ${settingOf(reply)} for ${span(reply.seconds_left)}`, reply);
-  });
-  load().catch((failure) => write($(".error", dialog), failure.message));
-}
-
-// What is most likely to be the cause comes first.
-const LAYERS = ["override", "environment", "file", "code", "defaults", "built_in"];
-
-function showSettings(dialog, settings, openKeys) {
-  const rows = Object.entries(settings).sort(([, a], [, b]) => LAYERS.indexOf(a.layer) - LAYERS.indexOf(b.layer));
-  $("tbody", dialog).replaceChildren(...rows.map(([option, { value, layer, origin }]) => {
-    const row = element("tr", ...[option, JSON.stringify(value), origin].map((text) => element("td", text)));
-    return layer === "override" ? toned(row, "hand") : row;
-  }));
-  $("datalist", dialog).replaceChildren(...Object.keys(settings).map((option) => element("option", option)));
-  const more = openKeys.length > KEYS_LISTED ? ` and ${openKeys.length - KEYS_LISTED} more` : "";
-  write($(".keys", dialog), openKeys.length > 0 ? `Open keys: ${openKeys.slice(0, KEYS_LISTED).join(", ")}${more}` : "");
-}
-

@@ -10,6 +10,7 @@ const SCRIPT: &str = concat!(
     include_str!("card.js"),
     include_str!("board.js"),
     include_str!("dialogs.js"),
+    include_str!("settings.js"),
     include_str!("main.js"),
 );
 

@@ -48,8 +48,17 @@ const CAUSES = {
 };
 const because = (cause) => CAUSES[cause] ?? spaced(cause);
 
+const percent = (share) => `${Math.max(1, Math.round(share * 100))}%`;
+const sharesOf = ({ kinds }) => kinds.map(({ kind, share }) => `${kind} ${percent(share)}`).join(", ");
+const lines = (...parts) => parts.filter(Boolean).join("\n");
+
+function listed(names, most = 5) {
+  return names.slice(0, most).join(", ") + (names.length > most ? ` and ${(names.length - most).toLocaleString("en")} more` : "");
+}
+
 const KINDS = ["policy", "circuit", "bulkhead", "rate_limit"];
-const targetOf = (override) => override[KINDS.find((kind) => kind in override)];
+const kindOf = (override) => KINDS.find((kind) => kind in override);
+const targetOf = (override) => override[kindOf(override)];
 const settingOf = (override) => `${override.option} = ${JSON.stringify(override.value)}`;
 const termsOf = ({ seconds_left, reason }) => `${span(seconds_left)} left${reason ? ` · ${reason}` : ""}`;
 

@@ -252,3 +252,13 @@ async fn an_override_cannot_have_or_give_a_name_that_a_file_cannot() {
     }
     assert_eq!(service.get("/overrides").await, json!([]));
 }
+
+#[tokio::test]
+async fn an_id_from_before_a_restart_withdraws_nothing_if_it_comes_with_its_start() {
+    let (old, new) = (Service::new(FILE), Service::new(FILE));
+    new.post("/overrides", of_orders("retry.max", 0, "1h")).await.ok();
+    let path =
+        async |of: &Service| format!("/overrides/1?started={}", of.get("/snapshot").await["started"].as_str().unwrap());
+    new.ask("DELETE", &path(&old).await, "").await.assert_refused(409, "has restarted");
+    new.ask("DELETE", &path(&new).await, "").await.ok();
+}

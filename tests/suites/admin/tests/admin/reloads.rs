@@ -73,3 +73,39 @@ async fn an_override_keeps_no_removed_policy_alive() {
     reload(&service, FILE).unwrap();
     assert_eq!(service.setting("orders", "retry.max"), "2");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_policy_that_the_file_drops_stays_in_sight_and_in_hand_while_the_program_has_a_handle() {
+    let service = Service::new("policies.orders = { circuit.consecutive_failures = 1, bulkhead = {}, timeout = '5s' }");
+    let (logs, _guard) = tests::record_logs(tracing::Level::WARN);
+    let orders = service.policy("orders");
+    tests::calls(&orders, 1, Err(tests::TRANSIENT)).await;
+    service.post("/overrides", of_orders("timeout", "1ms", "1m")).await.ok();
+    service.post("/overrides", of_orders("bulkhead.concurrency", 1, "1m")).await.ok();
+    reload(&service, "policies.ordres.circuit = {}").unwrap();
+    assert!(logs.take().iter().any(|line| line.contains("the file has no policy `orders`, which is in use")));
+
+    let snapshot = service.get("/snapshot").await;
+    assert_eq!([&snapshot["policies"][0]["removed"], &snapshot["policies"][1]["removed"]], [true, false]);
+    assert_eq!([&snapshot["status"], &snapshot["circuits"][0]["state"]], ["degraded", "open"]);
+    assert_eq!(snapshot["bulkheads"][0]["limit"], 100);
+    assert_eq!(service.get("/settings/orders").await["timeout"]["value"], "5s");
+    service.post("/overrides", of_orders("timeout", "1s", "1m")).await.assert_refused(409, "put it back");
+    service.post("/circuits/orders/reset", json!({})).await.ok();
+    assert_eq!(
+        orders
+            .run_once(async {
+                sleep(secs(1)).await;
+                tests::Outcome::Ok(())
+            })
+            .await,
+        Ok(())
+    );
+
+    reload(&service, FILE).unwrap();
+    assert_eq!(service.get("/snapshot").await["policies"][0]["removed"], false);
+    reload(&service, "").unwrap();
+    assert_eq!(service.get("/circuits").await[0]["name"], "orders");
+    drop(orders);
+    assert_eq!(service.get("/circuits").await, json!([]));
+}

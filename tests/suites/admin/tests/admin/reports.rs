@@ -110,3 +110,22 @@ async fn a_bulkhead_that_is_stuck_shows_in_the_health_report_and_the_snapshot() 
     hung.finish(Ok(())).await.unwrap();
     assert_eq!(service.get("/health").await["status"], "healthy");
 }
+
+#[tokio::test(start_paused = true)]
+async fn circuits_health_and_events_say_what_failed_and_give_text_and_keys_only_while_their_switches_are_on() {
+    let service = Service::new(
+        "policies.orders.circuit.consecutive_failures = 1\ntelemetry = { error_text = true, keys = true }",
+    );
+    let expired = || async { Err::<(), _>(std::io::Error::other("certificate expired")) };
+    service.policy("orders").run(expired).key("eu-1").await.unwrap_err();
+    let kinds = json!([{ "kind": "Other", "share": 1.0 }]);
+    for (error, key) in [(Some("certificate expired"), Some("eu-1")), (None, None)] {
+        let events = service.get("/events").await;
+        let event = events.as_array().unwrap().last().unwrap();
+        assert_eq!(event["key"], json!(key));
+        for told in [&service.get("/circuits").await[0], &service.get("/health").await["circuits"][0], event] {
+            assert_eq!(told["recent_failures"], json!({ "kinds": kinds, "last_error": error, "last_key": key }));
+        }
+        tests::apply(&service.registry, "policies.orders.circuit.consecutive_failures = 1");
+    }
+}

@@ -1,7 +1,7 @@
 //! As much of the WebDriver protocol as the tests need.
 
 use std::os::unix::fs::MetadataExt;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use reqwest::{Client, Method};
 use serde_json::{Value, json};
@@ -57,6 +57,10 @@ impl Browser {
         self.post("/url", json!({ "url": url })).await;
     }
 
+    pub async fn reload(&self) {
+        self.post("/refresh", json!({})).await;
+    }
+
     pub async fn evaluate(&self, expression: &str) -> Value {
         self.post("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] })).await
     }
@@ -79,6 +83,29 @@ impl Browser {
         let found = self.post("/element", json!({ "using": "css selector", "value": selector })).await;
         let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
         self.post(&format!("/element/{id}/click"), json!({})).await;
+    }
+
+    /// Clicks the middle of an element, and the same spot again after `pause`, whatever is there by then.
+    pub async fn click_twice(&self, selector: &str, pause: Duration) {
+        let target = self.post("/element", json!({ "using": "css selector", "value": selector })).await;
+        let [down, up] = ["pointerDown", "pointerUp"].map(|kind| json!({ "type": kind, "button": 0 }));
+        let (to, wait) = (json!({ "type": "pointerMove", "origin": target, "x": 0, "y": 0 }), pause.as_millis() as u64);
+        let steps = json!([to, down, up, { "type": "pause", "duration": wait }, down, up]);
+        self.post("/actions", json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": steps }] })).await;
+    }
+
+    pub async fn become_a_phone(&self) {
+        let screen = json!({ "width": 390, "height": 844, "deviceScaleFactor": 1, "mobile": true });
+        self.post("/goog/cdp/execute", json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": screen })).await;
+    }
+
+    /// Waits until the expression is true.
+    pub async fn until(&self, condition: &str) {
+        let patience = Instant::now() + secs(60);
+        while self.evaluate(condition).await != true {
+            assert!(Instant::now() < patience, "`{condition}` is not true: {:?}", self.errors().await);
+            tokio::time::sleep(ms(50)).await;
+        }
     }
 
     /// Presses each key, wherever the focus is.

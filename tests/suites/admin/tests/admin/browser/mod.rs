@@ -1,7 +1,10 @@
 //! The dashboard in Chromium.
 #![cfg(unix)]
 
+mod actions;
+mod cards;
 mod driver;
+mod trouble;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -42,8 +45,17 @@ async fn log_in(browser: &Browser, url: &str) {
 
 async fn dashboard(service: &Service) -> Browser {
     let browser = Browser::start().await;
-    log_in(&browser, &serve(service.router.clone()).await).await;
+    visit(&browser, service.router.clone()).await;
     browser
+}
+
+async fn visit(browser: &Browser, admin: Router) {
+    log_in(browser, &format!("{}/admin", serve(Router::new().nest_service("/admin", admin)).await)).await;
+}
+
+/// The selector of a part of a policy's card.
+fn of(policy: &str, part: &str) -> String {
+    format!(".card[aria-label='{policy}'] {part}")
 }
 
 #[tokio::test]
