@@ -72,7 +72,7 @@ impl Call {
     }
 
     #[inline(never)]
-    fn keep_text(&mut self, describe: &dyn Fn() -> Option<String>) {
+    pub(super) fn keep_text(&mut self, describe: &dyn Fn() -> Option<String>) {
         if self.shows(Detail::ErrorText) {
             self.history.last_error = catch_unwind(AssertUnwindSafe(describe)).ok().flatten().map(LastError::new);
         }

@@ -20,6 +20,8 @@ pub(crate) enum Part<T> {
     More(T),
     /// With the verdict on the whole call.
     Last(T, Verdict),
+    /// As `Last`, for an error whose text the function gives.
+    Error(T, Verdict, fn(&T) -> Option<String>),
 }
 
 /// Declare it after the source that it guards, so that the permits are freed last.
@@ -94,7 +96,8 @@ impl StreamGuard {
             return Poll::Ready(Some(Err(rejection)));
         }
         let (last, is_slow) = match self.poll_part(cx, |cx| next(flowing, cx)) {
-            Poll::Ready(Ok(Part::Last(part, verdict))) => (Ok((part, verdict)), false),
+            Poll::Ready(Ok(Part::Last(part, verdict))) => (Ok((part, verdict, None)), false),
+            Poll::Ready(Ok(Part::Error(part, verdict, describe))) => (Ok((part, verdict, Some(describe))), false),
             Poll::Ready(Err(limit)) => {
                 let reader_took_most = limit == DeadlineExceeded && self.pace.reader > self.pace.source;
                 (Err(limit), self.waiting.is_none() || reader_took_most || caller_is_slow())
@@ -111,8 +114,9 @@ impl StreamGuard {
         source.set(None);
         self.watchdog.take().inspect(|watchdog| watchdog.stand_down());
         Poll::Ready(self.call.take().map(|mut call| match last {
-            Ok((part, verdict)) => {
-                call.end_stream(Classified::of(verdict));
+            Ok((part, verdict, describe)) => {
+                describe.into_iter().for_each(|describe| call.keep_text(&|| describe(&part)));
+                call.end_stream(Classified { is_error: describe.is_some(), ..Classified::of(verdict) });
                 Ok(part)
             }
             Err(limit) => Err(call.cut(limit, is_slow)),

@@ -11,7 +11,7 @@ use crate::runtime::clock::Time;
 use crate::runtime::sync::Mutex;
 
 /// The failures that shares are taken of. Each failing key keeps as many.
-const KEPT: usize = 40;
+const KEPT: usize = 32;
 const SHOWN_KINDS: usize = 5;
 /// Each is a series of a metric. Further kinds count as `other`.
 const COUNTED_KINDS: usize = 20;
@@ -41,8 +41,7 @@ fn seconds(time: Time) -> u32 {
 
 impl FailureLog {
     pub fn add(&mut self, Failure { kind, at, text, key }: Failure, window: Duration) {
-        let oldest = seconds(at.before(window));
-        self.entries.retain(|(at, _)| *at >= oldest);
+        self.forget_before(at.before(window));
         if self.entries.len() == KEPT {
             self.entries.pop_front();
         }
@@ -50,6 +49,10 @@ impl FailureLog {
         self.text = text.or(self.text.take().filter(|_| !self.entries.is_empty()));
         self.key = key;
         self.entries.push_back((seconds(at), kind));
+    }
+
+    pub fn forget_before(&mut self, time: Time) {
+        while self.entries.pop_front_if(|(at, _)| *at < seconds(time)).is_some() {}
     }
 
     pub fn add_many(&mut self, failure: &Failure, count: u64, window: Duration) {

@@ -226,7 +226,7 @@ where
                         Some(Ok(_)) => Part::More(item),
                         Some(Err(error)) => {
                             let verdict = this.classify.classify(error).or_kind(FailureKind::of_type::<E>);
-                            Part::Last(item, verdict)
+                            Part::Error(item, verdict, |item| C::describe(item.as_ref()?.as_ref().err()?))
                         }
                         None => Part::Last(item, Verdict::success()),
                     })

@@ -357,7 +357,11 @@ impl CircuitBreaker {
         let (to, switches, mut summary) = (machine.state(), &self.context.switches, FailureSummary::default());
         let key = log.as_ref().filter(|_| self.keyed).and_then(|log| switches.show(Detail::Keys, log.key()));
         match (to, log) {
-            (CircuitState::Open, Some(log)) => summary.add(log, Time::MIN),
+            (CircuitState::Open, Some(log)) => {
+                // Slow calls or the fleet may open it long after its last failure.
+                log.forget_before(machine.since.before(machine.settings.window));
+                summary.add(log, Time::MIN);
+            }
             (CircuitState::Closed | CircuitState::ForcedClosed, Some(log)) => log.clear(),
             _ => {}
         }

@@ -103,8 +103,10 @@ async fn timeouts_panics_and_broken_streams_have_kinds_and_answers_and_refusals_
     let policy = Policy::builder("p").circuit("p").timeout(secs(1)).build_in(&registry).unwrap();
     assert!(policy.run_once(pending::<Outcome>()).await.is_err());
     assert!(std::panic::AssertUnwindSafe(policy.run_once(tests::panics())).catch_unwind().await.is_err());
+    registry.report_error_text(true);
     let broken = policy.stream(|| ready(Ok(stream::iter([Ok(()), Err(ShopError::Busy)]))));
     assert_eq!(broken.count().await, 2);
+    assert_eq!(registry.health().circuits[0].recent_failures.last_error.as_deref(), Some("busy"));
     calls(&policy, 1, Err(PERMANENT)).await;
     registry.circuit("p").unwrap().force_open();
     calls(&policy, 1, Ok(())).await;
@@ -147,6 +149,19 @@ async fn a_circuit_that_opens_on_a_hang_says_stalled() {
         sleep(ms(100)).await;
     }
     assert!(logs.take()[0].contains(r#"cause="stalled" failures="stalled 100%""#));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_circuit_that_slow_calls_open_does_not_blame_an_old_failure() {
+    let registry = Registry::new();
+    let policy = Policy::builder("db").circuit(Circuit::new().slow_after(ms(10))).build_in(&registry).unwrap();
+    calls(&policy, 1, Err(TRANSIENT)).await;
+    sleep(secs(60)).await;
+    for _ in 0..10 {
+        policy.run_once(sleep(ms(20)).map(Outcome::Ok)).await.unwrap();
+    }
+    let circuit = registry.health().circuits.remove(0);
+    assert_eq!((circuit.state, circuit.recent_failures.kinds), (CircuitState::Open, vec![]));
 }
 
 fn keyed(registry: &Registry) -> Policy {
