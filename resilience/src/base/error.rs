@@ -17,6 +17,15 @@ impl Error {
         Self { problems: vec![problem.into()] }
     }
 
+    /// Adds a sentence to the first problem, which is always shown.
+    #[cfg(feature = "config")]
+    pub(crate) fn with_advice(mut self, advice: &str) -> Self {
+        if let Some(first) = self.problems.first_mut() {
+            *first = format!("{first} ({advice})");
+        }
+        self
+    }
+
     /// `Ok` if there are no problems. It keeps the first [`MAX_PROBLEMS`].
     pub(crate) fn unless_empty(problems: impl IntoIterator<Item = String>) -> Result<(), Self> {
         let mut problems = problems.into_iter().fuse();

@@ -93,3 +93,28 @@ fn a_mistake_is_given_under_its_own_key() {
         assert_mentions(Config::from_yaml(&format!("Resilience: {{ Retry: {{ {retry} }} }}")).unwrap_err(), &parts);
     }
 }
+
+#[test]
+fn a_refused_file_of_polly_or_resilience4j_points_to_the_guide_for_migrating() {
+    let folder = tempfile::tempdir().unwrap();
+    let load = |name: &str, text: &str| {
+        let path = folder.path().join(name);
+        std::fs::write(&path, text).unwrap();
+        let error = Config::from_path(&path).unwrap_err();
+        assert_eq!(Registry::new().watch(&path).err().as_ref(), Some(&error));
+        error.to_string()
+    };
+    let many_keys = String::from_iter((0..60).map(|index| format!("key{index}: 1\n")));
+    for (name, text) in [
+        ("a.json", r#"{ "Resilience": { "Retry": { "MaxRetryAttempts": 3 } } }"#),
+        ("b.json", r#"{ "Logging": {}, "Orders": { "TotalRequestTimeout": { "Timeout": "00:00:30" } } }"#),
+        ("c.yml", "resilience4j.retry:\n  instances:\n    orders: { maxAttempts: 3 }"),
+        ("d.yml", "circuits: { orders: { failure-rate-threshold: 50 } }"),
+        ("e.yml", "resilience4j: {}\n---\nspring: {}"),
+        ("f.yml", &format!("{many_keys}resilience4j: {{}}")),
+        ("g.properties", "resilience4j.retry.instances.orders.max-attempts=3"),
+    ] {
+        assert_mentions(load(name, text), &[name, "docs/migrating.md"]);
+    }
+    assert!(!load("ours.toml", "[circuits.polly]\nfailure_ratio = 7").contains("migrating"));
+}

@@ -4,6 +4,7 @@
 //! the registry takes the layer whole or not at all.
 
 mod environment;
+mod foreign;
 mod format;
 mod limits;
 mod pascal_case;
@@ -64,8 +65,7 @@ impl Config {
     /// with its line or key path.
     pub fn from_path(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let tree = Format::of(path).and_then(|format| format.parse(&format::read(path)?));
-        Self::from_tree(&path.to_string_lossy(), tree)
+        Self::from_file(&path.to_string_lossy(), path, &format::read(path))
     }
 
     /// Reads TOML.
@@ -74,7 +74,7 @@ impl Config {
     ///
     /// As for [`from_path`](Self::from_path).
     pub fn from_toml(text: &str) -> Result<Self, Error> {
-        Self::from_tree("the TOML text", Format::Toml.parse(text))
+        Self::from_text("the TOML text", Ok(Format::Toml), text)
     }
 
     /// Reads YAML.
@@ -83,7 +83,7 @@ impl Config {
     ///
     /// As for [`from_path`](Self::from_path).
     pub fn from_yaml(text: &str) -> Result<Self, Error> {
-        Self::from_tree("the YAML text", Format::Yaml.parse(text))
+        Self::from_text("the YAML text", Ok(Format::Yaml), text)
     }
 
     /// Reads JSON, which may have comments and trailing commas.
@@ -92,7 +92,7 @@ impl Config {
     ///
     /// As for [`from_path`](Self::from_path).
     pub fn from_json(text: &str) -> Result<Self, Error> {
-        Self::from_tree("the JSON text", Format::Json.parse(text))
+        Self::from_text("the JSON text", Ok(Format::Json), text)
     }
 
     /// Adds the overrides in the process's environment. A variable's name is `RESILIENCE` and the option's key path,
@@ -130,6 +130,18 @@ impl Config {
     /// The JSON Schema of a file in any of the formats, for editors.
     pub fn json_schema() -> String {
         schema::generate()
+    }
+
+    fn from_file(source: &str, path: &Path, content: &Result<String, String>) -> Result<Self, Error> {
+        match content {
+            Ok(text) => Self::from_text(source, Format::of(path), text),
+            Err(problem) => Self::from_tree(source, Format::of(path).and(Err(problem.clone()))),
+        }
+    }
+
+    fn from_text(source: &str, format: Result<Format, String>, text: &str) -> Result<Self, Error> {
+        let tree = format.and_then(|format| format.parse(text));
+        Self::from_tree(source, tree).map_err(|error| foreign::advise(error, text))
     }
 
     fn from_tree(source: &str, tree: Result<Tree, String>) -> Result<Self, Error> {

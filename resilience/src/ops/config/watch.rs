@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::Config;
-use super::format::{self, Format};
+use super::format;
 use crate::base::error::Error;
 use crate::registry::{Registry, Watch};
 
@@ -71,23 +71,21 @@ impl Registry {
     ) -> Result<Watcher, Error> {
         let source: Arc<str> = path.as_ref().to_string_lossy().into();
         let fail = |problem: String| Error::new(format!("{source}: {problem}"));
-        let format = Format::of(path.as_ref()).map_err(fail)?;
         // The process may change its directory. Links stay unresolved, since they may be swapped.
         let path = std::path::absolute(path).map_err(|error| fail(error.to_string()))?;
-        let text = format::read(&path).map_err(fail)?;
-        let config = prepare(Config::from_tree(&source, format.parse(&text))?)?;
+        let content = format::read(&path);
+        let config = prepare(Config::from_file(&source, &path, &content)?)?;
         let watch = self.begin_watch(&source, config.loaded)?;
 
         let (registry, name, runtime) = (self.clone(), source.clone(), Handle::try_current().ok());
         let follow = move || {
             // States that are reconfigured read the runtime's clock, which may be paused.
             let _clock = runtime.as_ref().map(Handle::enter);
-            let mut edits = Edits::after(Ok(text));
+            let mut edits = Edits::after(content);
             while registry.is_watched_by(watch) {
                 thread::sleep(INTERVAL);
                 let Some(content) = edits.observe(format::read(&path)) else { continue };
-                let tree = content.clone().and_then(not_blank).and_then(|text| format.parse(&text));
-                let config = Config::from_tree(&name, tree).and_then(|config| {
+                let config = Config::from_file(&name, &path, &content.clone().and_then(not_blank)).and_then(|config| {
                     catch_unwind(AssertUnwindSafe(|| prepare(config)))
                         .unwrap_or_else(|_| Err(Error::new(format!("{name}: preparing it panicked"))))
                 });
