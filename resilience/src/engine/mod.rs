@@ -51,6 +51,7 @@ pub(crate) use nested::{count_step, count_stop};
 pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
 pub(crate) use plan::{Binding, Bindings, Consent, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
+pub(crate) use settle::Ended;
 #[cfg(feature = "axum")]
 pub(crate) use settle::Outcome;
 pub(crate) use stream::{Part, StreamGuard};

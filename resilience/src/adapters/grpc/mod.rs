@@ -1,7 +1,7 @@
 //! gRPC through tonic.
 //!
 //! A `tonic::Status` is [`Classify`](crate::Classify) and can hold a [`Rejection`](crate::Rejection), so it serves as the
-//! error of an annotated function, which is the way to retry a method that is safe to send twice:
+//! error of an annotated function:
 //!
 //! ```
 //! use resilience::{grpc, resilient};
@@ -19,14 +19,18 @@
 //!
 //! [`ChannelLayer`] protects every method of a client, and [`DeadlineLayer`] makes a server adopt its callers' deadlines.
 
+mod call;
 mod channel;
+mod exchange;
 mod loan;
 mod response;
 mod server;
 mod status;
 mod timeout;
+mod transport;
 
-pub use channel::{ChannelFuture, ChannelLayer, PolicyChannel};
+pub use call::ChannelFuture;
+pub use channel::{ChannelLayer, PolicyChannel};
 pub use response::ResponseBody;
 pub use server::{DeadlineFuture, DeadlineLayer, DeadlineService};
 #[cfg(feature = "axum")]

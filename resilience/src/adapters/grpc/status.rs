@@ -4,11 +4,13 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderName, StatusCode};
-use tonic::metadata::MetadataValue;
-use tonic::{Code, ConnectError, Status, TimeoutExpired};
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, HeaderName, Response, StatusCode};
+use tonic::metadata::{MetadataMap, MetadataValue};
+use tonic::{Code, Status, TimeoutExpired};
 
 use super::timeout;
+use super::transport::{self, Unseen};
 use crate::adapters::http::http_kind;
 use crate::base::classify::known::with_sources;
 use crate::base::classify::{Classify, FailureKind, Health, Known, Verdict};
@@ -18,6 +20,23 @@ use crate::runtime::clock;
 /// How long the server wants a retry to wait, by gRFC A6.
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
 
+const DETAILS: &str = "grpc-status-details-bin";
+
+/// What tonic's message says before the HTTP status of a response that is not gRPC: without a body, and with one.
+const MAPPED: &str = "grpc-status header missing, mapped from HTTP status code ";
+const UNDECODABLE: &str = "while receiving response with status: ";
+
+/// How the gRPC libraries say, under the code of a spent quota, that a message is too large.
+const TOO_LARGE: [&str; 7] = [
+    "larger than max",                        // Go, C++, Python
+    "a size larger than",                     // Node
+    "message exceeds maximum size",           // Java
+    "exceeds the maximum configured message", // .NET
+    "is larger than configured max",          // Connect
+    "exceeded while decompressing message",   // tonic
+    "body with more than 4GB",                // tonic
+];
+
 pub(super) const HEADER: HeaderName = HeaderName::from_static("grpc-status");
 
 inventory::submit!(Known(Known::judge::<Status>));
@@ -25,10 +44,10 @@ inventory::submit!(Known(Known::judge::<Status>));
 /// | Status | Verdict |
 /// |---|---|
 /// | `Unavailable`, `DeadlineExceeded`, tonic's own timeout, a connection that fails or breaks | transient |
-/// | `ResourceExhausted`, `Aborted` | conflict |
+/// | `ResourceExhausted`, `Aborted`, HTTP 429, a graceful `GOAWAY`, `REFUSED_STREAM` | conflict |
 /// | `Internal`, `Unknown`, `DataLoss` | fatal |
 /// | any other `Cancelled` | as permanent, but not counted |
-/// | any other error | permanent |
+/// | a message that is too large, and any other error | permanent |
 ///
 /// `grpc-retry-pushback-ms` is a hint; one that is negative or unreadable forbids a retry.
 impl Classify for Status {
@@ -53,6 +72,9 @@ impl Classify for Status {
 
 /// A status that was made on this side says what became of the connection.
 fn kind_of(status: &Status) -> FailureKind {
+    if let Some(http_status) = http_status_in(status) {
+        return http_kind(http_status);
+    }
     match sources(status).filter_map(<dyn Error>::downcast_ref::<std::io::Error>).last() {
         _ if is_timeout(status) => FailureKind::TIMEOUT,
         Some(cause) => FailureKind::spelt(format_args!("gRPC {:?}({:?})", status.code(), cause.kind())),
@@ -65,15 +87,24 @@ fn without_pushback(status: &Status) -> Verdict {
         // The server was only given what was left of an enclosing call's time, so running out of it is not its fault.
         return if timeout::is_up() { Verdict::conflict() } else { Verdict::transient() };
     }
+    // One connection that closes early does not tell a server that is draining from a proxy that has none.
+    if matches!(transport::unseen(status), Some(Unseen::GoAway | Unseen::Refused)) {
+        return Verdict::conflict();
+    }
+    match http_status_in(status) {
+        // Its code is `Unavailable`, but it is a quota's answer.
+        Some(StatusCode::TOO_MANY_REQUESTS) => return Verdict::conflict(),
+        Some(http_status) => return by_code(code_of(http_status)),
+        None => {}
+    }
     // Only a status that was made on this side has a source.
     match (status.code(), status.source()) {
+        (Code::ResourceExhausted, _) if TOO_LARGE.iter().any(|words| status.message().contains(words)) => {
+            Verdict::permanent()
+        }
         (Code::Unknown | Code::Cancelled, Some(source)) => source.classify(),
         (code, _) => by_code(code),
     }
-}
-
-pub(super) fn is_failure_to_connect(status: &Status) -> bool {
-    status.code() == Code::Unavailable && sources(status).any(<dyn Error>::is::<ConnectError>)
 }
 
 fn by_code(code: Code) -> Verdict {
@@ -102,24 +133,48 @@ pub(super) fn in_headers(headers: &HeaderMap) -> Option<Result<(), Status>> {
     if headers.get(HEADER)? == "0" {
         return Some(Ok(()));
     }
-    // tonic panics on details that are not base64, and we have no use for them.
-    let mut headers = headers.clone();
-    headers.remove("grpc-status-details-bin");
-    Status::from_header_map(&headers).map(Err)
+    // tonic panics on details that are not base64.
+    let mut metadata = MetadataMap::from_headers(headers.clone());
+    if metadata.get_bin(DETAILS).is_some_and(|details| details.to_bytes().is_err()) {
+        metadata.remove_bin(DETAILS);
+    }
+    Status::from_header_map(metadata.as_ref()).map(Err)
 }
 
-/// The verdict on a head without a gRPC status, such as a proxy's, by gRPC's mapping of HTTP statuses.
-pub(super) fn by_http_status(status: StatusCode) -> Verdict {
-    by_code(match status.as_u16() {
-        200 => Code::Ok,
+/// The error in a response's head. One without a gRPC status, such as a proxy's, is given the one that gRPC maps its HTTP
+/// status to. tonic would try to decode its page as a message.
+pub(super) fn error_in_head<B>(response: &mut Response<B>) -> Option<Status> {
+    let http_status = response.status();
+    if http_status != StatusCode::OK && !response.headers().contains_key(HEADER) {
+        let mut status = Status::new(code_of(http_status), format!("{MAPPED}{}", http_status.as_u16()));
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u64>().ok());
+        if let Some(seconds) = seconds {
+            status.metadata_mut().insert(PUSHBACK, MetadataValue::from(seconds.saturating_mul(1_000)));
+        }
+        if status.add_header(response.headers_mut()).is_err() {
+            return Some(status);
+        }
+    }
+    in_headers(response.headers())?.err()
+}
+
+fn code_of(status: StatusCode) -> Code {
+    match status.as_u16() {
+        400 => Code::Internal,
         401 => Code::Unauthenticated,
         403 => Code::PermissionDenied,
         404 => Code::Unimplemented,
-        429 => Code::ResourceExhausted,
-        502..=504 => Code::Unavailable,
+        429 | 502..=504 => Code::Unavailable,
         _ => Code::Unknown,
-    })
-    .or_kind(|| http_kind(status))
+    }
+}
+
+/// The HTTP status of a response that was not gRPC, which only the message tells.
+fn http_status_in(status: &Status) -> Option<StatusCode> {
+    // A server's own message may quote one of these, so they must be all of it.
+    let undecodable = || Some(status.message().strip_prefix("protocol error: ")?.split_once(UNDECODABLE)?.1);
+    let rest = status.message().strip_prefix(MAPPED).or_else(undecodable)?;
+    rest.get(..3)?.parse().ok().filter(|status| *status != StatusCode::OK)
 }
 
 /// A rate limit is `ResourceExhausted`, a timeout `DeadlineExceeded`, an undefined name `Internal`, and any other

@@ -5,14 +5,26 @@ use std::error::Error as StdError;
 use sqlx::Error;
 use sqlx::error::DatabaseError;
 
+use super::codes::by_code;
 use crate::base::classify::known::{io_kind, with_sources};
-use crate::base::classify::{Classify, FailureKind, Known, Verdict};
+use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::rejection::{Rejection, sources};
 
 inventory::submit!(Known(Known::judge::<Error>));
 
 // `#[error(transparent)]` hides an `Error` from a walk of the chain, but not the database's answer in it.
 inventory::submit!(Known(|link| link.downcast_ref::<Box<dyn DatabaseError>>().map(|answer| by_code(&**answer))));
+
+/// How the drivers say, as a protocol error, that a statement's arguments are wrong or too many.
+const BAD_ARGUMENTS: [&str; 7] = [
+    "too many arguments for query",
+    "too many parameter format codes",
+    "too large for binary protocol",
+    "message size out of range for protocol",
+    "parameters were provided",
+    "parameters with non-integer names",
+    "unsupported SQL parameter format",
+];
 
 /// Outages are transient, lost races between transactions are conflicts, and a statement's own faults are permanent.
 ///
@@ -31,6 +43,9 @@ impl Classify for Error {
                 .map_or(Verdict::transient().of_kind(io_kind(error)), |rejection| rejection.classify()),
             // The pool retries refused connections itself, so this is how an outage shows.
             Self::PoolTimedOut => Verdict::transient().with_kind("PoolTimedOut"),
+            Self::Protocol(text) if BAD_ARGUMENTS.iter().any(|words| text.contains(words)) => {
+                Verdict::permanent().not_sent()
+            }
             Self::Tls(_) => Verdict::fatal().with_kind("Tls"),
             Self::Protocol(_) => Verdict::fatal().with_kind("Protocol"),
             Self::WorkerCrashed => Verdict::fatal().with_kind("WorkerCrashed"),
@@ -62,41 +77,4 @@ impl From<Rejection> for Error {
 
 fn inner_verdict(source: &(dyn StdError + 'static)) -> Option<Verdict> {
     sources(source).find_map(Known::judge::<Error>)
-}
-
-fn by_code(answer: &dyn DatabaseError) -> Verdict {
-    let code = answer.code().unwrap_or_default();
-    // An SQLSTATE has five characters, and SQLite's result codes have at most four digits.
-    match code.parse() {
-        Ok(number) if code.len() < 5 => {
-            by_sqlite_code(number).of_kind(FailureKind::spelt(format_args!("SQLite {number}")))
-        }
-        _ => by_sqlstate(&code).of_kind(FailureKind::spelt(format_args!("SQLSTATE {code:.5}"))),
-    }
-}
-
-/// The names are those of PostgreSQL's appendix of error codes.
-fn by_sqlstate(state: &str) -> Verdict {
-    match (state.get(..2).unwrap_or_default(), state) {
-        // serialization_failure, deadlock_detected, lock_not_available
-        (_, "40001" | "40P01" | "55P03") => Verdict::conflict(),
-        // statement_completion_unknown, system errors, internal errors
-        (_, "40003") | ("58" | "XX", _) => Verdict::fatal(),
-        // Connection exceptions, insufficient resources, and interventions: shutdown, start-up, `statement_timeout`
-        ("08" | "53" | "57", _) => Verdict::transient(),
-        _ => Verdict::permanent(),
-    }
-}
-
-/// The low byte of an extended result code is the primary one.
-fn by_sqlite_code(extended: u16) -> Verdict {
-    match extended & 0xff {
-        // BUSY, LOCKED, PROTOCOL, SCHEMA
-        5 | 6 | 15 | 17 => Verdict::conflict(),
-        // NOMEM, IOERR, FULL, CANTOPEN
-        7 | 10 | 13 | 14 => Verdict::transient(),
-        // INTERNAL, CORRUPT, NOTADB
-        2 | 11 | 26 => Verdict::fatal(),
-        _ => Verdict::permanent(),
-    }
 }

@@ -16,6 +16,7 @@
 //!
 //! An `sqlx::Error` is [`Classify`](crate::Classify), and can hold a [`Rejection`](crate::Rejection).
 
+mod codes;
 mod errors;
 
 use sqlx::error::ErrorKind;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use tower_layer::Layer;
 
+use super::fallback::LayerFallback;
 use super::service::PolicyService;
-use crate::api::policy::{ByClassify, ByFrom, Policy};
+use crate::api::policy::{ByClassify, ByFrom, NoFallback, Policy, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
 use crate::engine::{Call, NoHook, Repeat, Retrying};
@@ -20,15 +21,17 @@ use crate::engine::{Call, NoHook, Repeat, Retrying};
 ///
 /// Each attempt waits for the service to be ready once it is admitted. So the timeout covers that wait, and an open
 /// circuit refuses at once, from the call's future.
-pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom, H = NoHook> {
+pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom, H = NoHook, F = NoFallback> {
     rules: Rules<Req>,
     classify: C,
     reject: R,
     on_retry: H,
+    fallback: F,
 }
 
 type Question<Req, Answer> = Arc<dyn Fn(&Req) -> Answer + Send + Sync>;
 type Key<Req> = Arc<dyn Fn(&Req) -> Cow<'_, str> + Send + Sync>;
+type FallbackOf<G, Fut, T, E> = LayerFallback<G, WithFallback<G, Fut, T, E>>;
 pub(super) type Copier<Req> = fn(&Req) -> Req;
 
 /// What is needed to begin a call, and not afterwards.
@@ -66,7 +69,7 @@ impl<Req> PolicyLayer<Req> {
     /// around it are not retried or hedged either.
     pub fn new(policy: Policy) -> Self {
         let rules = Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None };
-        Self { rules, classify: ByClassify, reject: ByFrom, on_retry: NoHook }
+        Self { rules, classify: ByClassify, reject: ByFrom, on_retry: NoHook, fallback: NoFallback }
     }
 
     /// For a service to which every request is safe to send twice: the policy may retry or hedge it.
@@ -91,7 +94,7 @@ impl<Req> PolicyLayer<Req> {
     }
 }
 
-impl<Req, C, R, H> PolicyLayer<Req, C, R, H> {
+impl<Req, C, R, H, F> PolicyLayer<Req, C, R, H, F> {
     /// Gives each key its own circuit, and its own bulkhead and rate limit where these are unnamed.
     pub fn key(mut self, key: impl Fn(&Req) -> Cow<'_, str> + Send + Sync + 'static) -> Self {
         self.rules.key = Some(Arc::new(key));
@@ -112,31 +115,59 @@ impl<Req, C, R, H> PolicyLayer<Req, C, R, H> {
     }
 
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
-    pub fn classify<T, E, G>(self, classify: G) -> PolicyLayer<Req, G, R, H>
+    pub fn classify<T, E, G>(self, classify: G) -> PolicyLayer<Req, G, R, H, F>
     where
         G: Fn(&Result<T, E>) -> Verdict + Clone,
     {
-        PolicyLayer { rules: self.rules, classify, reject: self.reject, on_retry: self.on_retry }
+        PolicyLayer {
+            rules: self.rules,
+            classify,
+            reject: self.reject,
+            on_retry: self.on_retry,
+            fallback: self.fallback,
+        }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
-    pub fn on_reject<E, G: Fn(Rejection) -> E + Clone>(self, reject: G) -> PolicyLayer<Req, C, G, H> {
-        PolicyLayer { rules: self.rules, classify: self.classify, reject, on_retry: self.on_retry }
+    pub fn on_reject<E, G: Fn(Rejection) -> E + Clone>(self, reject: G) -> PolicyLayer<Req, C, G, H, F> {
+        PolicyLayer {
+            rules: self.rules,
+            classify: self.classify,
+            reject,
+            on_retry: self.on_retry,
+            fallback: self.fallback,
+        }
     }
 
     /// Is told of each error or timeout that another attempt is to follow. A closure must name the error's type, as in
     /// `|error: &BoxError, retry| ..`, since the layer has yet to meet its service.
-    pub fn on_retry<E, G: Fn(&E, Retrying) + Clone>(self, on_retry: G) -> PolicyLayer<Req, C, R, G> {
-        PolicyLayer { rules: self.rules, classify: self.classify, reject: self.reject, on_retry }
+    pub fn on_retry<E, G: Fn(&E, Retrying) + Clone>(self, on_retry: G) -> PolicyLayer<Req, C, R, G, F> {
+        PolicyLayer {
+            rules: self.rules,
+            classify: self.classify,
+            reject: self.reject,
+            on_retry,
+            fallback: self.fallback,
+        }
+    }
+
+    /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
+    pub fn fallback<T, E, G, Fut>(self, fallback: G) -> PolicyLayer<Req, C, R, H, FallbackOf<G, Fut, T, E>>
+    where
+        G: Fn(E) -> Fut + Clone,
+        Fut: Future<Output = Result<T, E>>,
+    {
+        let Self { rules, classify, reject, on_retry, .. } = self;
+        PolicyLayer { rules, classify, reject, on_retry, fallback: LayerFallback::new(fallback) }
     }
 }
 
-impl<S, Req, C: Clone, R: Clone, H: Clone> Layer<S> for PolicyLayer<Req, C, R, H> {
-    type Service = PolicyService<S, Req, C, R, H>;
+impl<S, Req, C: Clone, R: Clone, H: Clone, F: Clone> Layer<S> for PolicyLayer<Req, C, R, H, F> {
+    type Service = PolicyService<S, Req, C, R, H, F>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let Self { rules, classify, reject, on_retry } = self.clone();
-        PolicyService { inner, rules: Arc::new(rules), classify, reject, on_retry }
+        let Self { rules, classify, reject, on_retry, fallback } = self.clone();
+        PolicyService { inner, rules: Arc::new(rules), classify, reject, on_retry, fallback }
     }
 }
 
@@ -147,14 +178,20 @@ impl<Req> Clone for Rules<Req> {
     }
 }
 
-impl<Req, C: Clone, R: Clone, H: Clone> Clone for PolicyLayer<Req, C, R, H> {
+impl<Req, C: Clone, R: Clone, H: Clone, F: Clone> Clone for PolicyLayer<Req, C, R, H, F> {
     fn clone(&self) -> Self {
-        let Self { rules, classify, reject, on_retry } = self;
-        Self { rules: rules.clone(), classify: classify.clone(), reject: reject.clone(), on_retry: on_retry.clone() }
+        let Self { rules, classify, reject, on_retry, fallback } = self;
+        Self {
+            rules: rules.clone(),
+            classify: classify.clone(),
+            reject: reject.clone(),
+            on_retry: on_retry.clone(),
+            fallback: fallback.clone(),
+        }
     }
 }
 
-impl<Req, C, R, H> fmt::Debug for PolicyLayer<Req, C, R, H> {
+impl<Req, C, R, H, F> fmt::Debug for PolicyLayer<Req, C, R, H, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PolicyLayer").field("policy", &self.rules.policy.name()).finish_non_exhaustive()
     }

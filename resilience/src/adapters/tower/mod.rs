@@ -15,10 +15,12 @@
 //! The state is the policy's, so however often a layer is applied or a service cloned, a limit of 5 is 5.
 
 mod attempt;
+mod fallback;
 mod layer;
 mod service;
 
 #[cfg(feature = "tonic")]
 pub(crate) use attempt::Attempt;
+pub use fallback::LayerFallback;
 pub use layer::PolicyLayer;
 pub use service::{PolicyService, ResponseFuture};

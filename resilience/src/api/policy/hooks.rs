@@ -9,6 +9,7 @@ use pin_project_lite::pin_project;
 use crate::base::classify::dispatch::judge_result;
 use crate::base::classify::{Classify, Verdict};
 use crate::base::rejection::{FromRejection, Rejection};
+use crate::engine::Ended;
 
 /// Marks a call of [`Policy::run_once`](crate::Policy::run_once), which has its one future already.
 #[derive(Debug)]
@@ -23,7 +24,7 @@ pub struct ByClassify;
 pub struct ByFrom;
 
 /// Marks a call without a fallback.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct NoFallback;
 
 /// The future is an associated type. As a second parameter of a call's type it would have
@@ -130,6 +131,16 @@ pub trait Fallback<T, E> {
 
     /// `None` until it has started.
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Option<Poll<Result<T, E>>>;
+
+    /// The call's result, or the first poll of the fallback that replaces it.
+    #[inline(always)]
+    fn finish(mut self: Pin<&mut Self>, ended: Ended<T, E>, cx: &mut Context<'_>) -> Poll<Result<T, E>> {
+        match ended.unless_fallback().map_err(|error| self.as_mut().start(error)) {
+            Ok(result) => Poll::Ready(result),
+            Err(Err(error)) => Poll::Ready(Err(error)),
+            Err(Ok(())) => self.poll(cx).unwrap_or(Poll::Pending),
+        }
+    }
 }
 
 impl<T, E> Fallback<T, E> for NoFallback {
@@ -160,7 +171,7 @@ pin_project! {
 }
 
 impl<F: FnOnce(E) -> Fut, Fut: Future<Output = Result<T, E>>, T, E> WithFallback<F, Fut, T, E> {
-    pub(super) fn new(fallback: F) -> Self {
+    pub(crate) fn new(fallback: F) -> Self {
         Self { fallback: Some(fallback), future: None, start: |fallback, error| fallback(error), poll: Fut::poll }
     }
 }

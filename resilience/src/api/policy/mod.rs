@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub use builder::PolicyBuilder;
 pub use hooks::{ByClassify, ByFrom, NoFallback, Once, WithFallback};
 #[cfg(feature = "tower")]
-pub(crate) use hooks::{Classifier, Rejecter};
+pub(crate) use hooks::{Classifier, Fallback, Rejecter};
 pub use run::Run;
 pub use stream::{RunStream, WithFallbackStream};
 

@@ -148,10 +148,6 @@ where
             |rejection| this.reject.reject(rejection),
             Reporter { describe: C::describe, on_retry: this.on_retry },
         ));
-        match ended.unless_fallback().map_err(|error| this.fallback.as_mut().start(error)) {
-            Ok(result) => Poll::Ready(result),
-            Err(Err(error)) => Poll::Ready(Err(error)),
-            Err(Ok(())) => this.fallback.poll(cx).unwrap_or(Poll::Pending),
-        }
+        this.fallback.finish(ended, cx)
     }
 }

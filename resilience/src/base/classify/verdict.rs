@@ -129,7 +129,7 @@ impl Verdict {
     /// | a derived enum | the variant, with the kind of the error that decides for it: `Busy`, `Io(BrokenPipe)` |
     /// | `io::Error` | its `ErrorKind`: `ConnectionRefused` |
     /// | HTTP, gRPC | `HTTP 503`, `connect(ConnectionRefused)`, `gRPC Unavailable` |
-    /// | sqlx, Redis | `SQLSTATE 57P01`, `SQLite 5`, `PoolTimedOut`, `Redis LOADING` |
+    /// | sqlx, Redis | `SQLSTATE 57P01`, `MySQL 1040`, `SQLite 5`, `PoolTimedOut`, `Redis LOADING` |
     ///
     /// ```
     /// use resilience::Classify;

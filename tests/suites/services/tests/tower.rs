@@ -299,3 +299,17 @@ async fn a_successful_call_allocates_nothing() {
     (0..100).for_each(|_| call());
     assert_eq!(allocation_counter::measure(|| (0..100).for_each(|_| call())).count_total, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_fallback_runs_last_for_a_rejection_or_an_error_that_is_not_permanent() {
+    let subject = retrying();
+    let service = PolicyLayer::idempotent(subject.policy().clone())
+        .fallback(|error: BoxError| sleep(secs(1)).map(move |()| Ok(error.to_string())))
+        .layer(service_fn(|kind: io::ErrorKind| ready(Err::<String, BoxError>(io::Error::new(kind, "failed").into()))));
+    let call = async |kind| tokio::spawn(service.clone().oneshot(kind)).await.unwrap().ok();
+    assert_eq!(call(io::ErrorKind::NotFound).await, None);
+    assert_eq!(call(io::ErrorKind::ConnectionReset).await.unwrap(), "failed");
+    subject.circuit().force_open();
+    assert_eq!(call(io::ErrorKind::NotFound).await.unwrap(), "circuit `subject` is open");
+    assert_eq!((subject.counts().attempts, subject.counts().fallbacks), (1 + 4, 2));
+}

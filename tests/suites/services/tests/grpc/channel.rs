@@ -206,3 +206,19 @@ async fn an_answer_without_a_grpc_status_is_judged_by_its_http_status() {
         assert_eq!((subject.counts().attempts, subject.window()), (1, counted), "{http_status}");
     }
 }
+
+#[tokio::test]
+async fn a_proxys_429_is_unavailable_by_its_code_but_is_retried_and_not_counted() {
+    for page in ["", "<html>Slow down</html>"] {
+        let answer = move || http::Response::builder().status(429).header("retry-after", "7");
+        let proxy = service_fn(move |_| ready(answer().body(Body::new(page.to_owned()))));
+        let (subject, port) = (retrying(), Port::new());
+        let channel = port.endpoint().connect_lazy();
+        let incoming = tonic::transport::server::TcpIncoming::from(port.listen());
+        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(proxy, incoming));
+        assert_eq!(unary(channel.clone(), hello()).await.unwrap_err().classify(), Verdict::conflict());
+        let status = unary(subject.protect(channel), hello()).await.unwrap_err();
+        assert_eq!((status.code(), status.classify()), (Code::Unavailable, Verdict::conflict().retry_after(secs(7))));
+        assert_eq!(subject.window(), (0, 0));
+    }
+}

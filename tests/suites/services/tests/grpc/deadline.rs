@@ -127,3 +127,30 @@ async fn a_handler_is_cut_at_its_deadline_and_begins_no_backoff_that_would_outla
     assert_eq!(handle("2S", subject.policy().run(|| ready(Err(Status::unavailable(""))))).await, Code::Unavailable);
     assert_eq!(subject.counts().attempts, 1);
 }
+
+#[tokio::test]
+async fn a_requests_own_timeout_is_not_counted_and_with_none_left_nothing_is_sent() {
+    for (timeout, attempts) in [(ms(5), 12), (Duration::ZERO, 0)] {
+        let (subject, (channel, _)) = (retrying(), serve(pending));
+        for _ in 0..12 {
+            let status = unary(subject.protect(channel.clone()), with_timeout(timeout)).await.unwrap_err();
+            assert_eq!(status.code(), Code::DeadlineExceeded);
+        }
+        assert!(subject.counts().attempts <= attempts);
+        assert_eq!(subject.window(), (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn a_callers_deadline_reaches_the_server_and_ends_a_call_in_a_task_that_outlives_it() {
+    let (subject, left) = (guarded(|policy| policy), Duration::from_mins(3));
+    let channel = subject.protect(serve(minutes_left).0);
+    assert_eq!(resilience::with_deadline(left, unary(channel.clone(), hello())).await.unwrap().unwrap(), "3");
+    assert_eq!(retrying().policy().run(|| unary(channel.clone(), hello())).deadline(left).await.unwrap(), "3");
+
+    let mut task = None;
+    let silent = unary(subject.protect(serve(pending).0), hello());
+    resilience::with_deadline(ms(500), async { task = Some(resilience::spawn(silent)) }).await.unwrap();
+    tokio::time::timeout(secs(30), task.unwrap()).await.expect("it has ended").unwrap().unwrap_err();
+    assert_eq!(subject.window(), (2, 0));
+}

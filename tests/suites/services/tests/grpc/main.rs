@@ -2,9 +2,11 @@
 
 mod channel;
 mod deadline;
+mod hooks;
 mod nesting;
 mod reports;
 mod status;
+mod unseen;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -99,8 +101,15 @@ impl Port {
         self.socket.listen(16).unwrap()
     }
 
-    /// Reads each request to its end, records it, and then answers.
     fn serve<F>(self, answer: impl Fn() -> F + Clone + Send + 'static) -> Recorder<Received>
+    where
+        F: Future<Output = Answer> + Send + 'static,
+    {
+        self.serve_on(Server::builder(), answer)
+    }
+
+    /// Reads each request to its end, records it, and then answers.
+    fn serve_on<F>(self, server: Server, answer: impl Fn() -> F + Clone + Send + 'static) -> Recorder<Received>
     where
         F: Future<Output = Answer> + Send + 'static,
     {
@@ -120,7 +129,7 @@ impl Port {
             async { Ok::<_, Infallible>(tonic::server::Grpc::new(Text).streaming(method, request).await) }
         });
         let incoming = TcpIncoming::from(self.listen()).with_nodelay(Some(true));
-        tokio::spawn(Server::builder().layer(DeadlineLayer::new()).serve_with_incoming(service, incoming));
+        tokio::spawn(server.layer(DeadlineLayer::new()).serve_with_incoming(service, incoming));
         received
     }
 }

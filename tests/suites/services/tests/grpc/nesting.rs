@@ -12,8 +12,8 @@ use crate::{Port, Protect, hello, serve, unary};
 
 #[tokio::test]
 async fn a_call_is_repeated_by_its_caller_only_if_it_is_marked() {
-    for (is_marked, requests) in [(false, 1), (true, 4)] {
-        for inner in [guarded(|policy| policy), retrying()] {
+    for (is_marked, requests) in [(false, [1, 1]), (true, [4, 4 + 3])] {
+        for (inner, requests) in [guarded(|policy| policy), retrying()].into_iter().zip(requests) {
             let (channel, received) = serve(|| ready(Err(Status::unavailable(""))));
             let call = || {
                 let mut request = Request::new(hello());

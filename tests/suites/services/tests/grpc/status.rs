@@ -128,3 +128,18 @@ async fn a_write_that_is_not_idempotent_is_not_repeated_when_a_later_call_cannot
     assert_eq!(subject.policy().run(both).await.unwrap_err().code(), Code::Unavailable);
     assert_eq!((subject.counts().attempts, received.take().len()), (1, 1));
 }
+
+#[test]
+fn a_message_that_is_too_large_is_permanent_in_the_words_of_each_library() {
+    for message in [
+        "grpc: received message larger than max (9 vs. 4)",
+        "Attempted to send message with a size larger than 4",
+        "gRPC message exceeds maximum size 4: 9",
+        "Received message exceeds the maximum configured message size.",
+        "message size 9 is larger than configured max 4",
+        "Error decompressing: size limit, of 4 bytes, exceeded while decompressing message",
+    ] {
+        assert_eq!(Status::resource_exhausted(message).classify(), Verdict::permanent(), "{message}");
+    }
+    assert_eq!(Status::resource_exhausted("quota exceeded for messages").classify(), Verdict::conflict());
+}

@@ -1,6 +1,7 @@
 //! The errors of sqlx, from real databases.
 
 mod commits;
+mod mariadb;
 mod postgres;
 mod proxy;
 mod sqlite;

@@ -2,9 +2,9 @@
 
 use futures_util::future::join_all;
 use resilience::{Classify, Retry, Verdict};
-use services_tests::guarded;
+use services_tests::{guarded, retrying};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{Connection, Executor, PgConnection, query, query_scalar};
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, query, query_scalar};
 use tests::ms;
 use tokio::net::TcpSocket;
 use tokio::sync::Barrier;
@@ -108,4 +108,46 @@ async fn a_write_that_is_not_idempotent_is_not_repeated_when_a_later_statement_f
     assert!(matches!(subject.policy().run(pay).await, Err(sqlx::Error::PoolTimedOut)));
     let payments: i64 = query_scalar("SELECT count(*) FROM payments").fetch_one(&mut connect().await).await.unwrap();
     assert_eq!((payments, subject.window()), (1, (1, 1)));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_statements_own_mistakes_are_sent_once_and_are_no_failures() {
+    let (subject, pool) = (retrying(), PgPoolOptions::new().connect_lazy_with(options()));
+    let unbound = subject.policy().run(|| query("SELECT $1::int").execute(&pool)).await;
+    assert_answer(unbound.unwrap_err(), "08P01", Verdict::permanent());
+
+    let sort =
+        "SET LOCAL temp_file_limit = 0; SET LOCAL work_mem = 64; SELECT generate_series(1, 99999) ORDER BY 1 DESC";
+    assert_answer(subject.policy().run(|| pool.execute(sort)).await.unwrap_err(), "53400", Verdict::permanent());
+
+    let overbound = || (0..70_000).fold(query("SELECT 1"), |query, value| query.bind(value)).execute(&pool);
+    assert_eq!(subject.policy().run(overbound).await.unwrap_err().classify(), Verdict::permanent().not_sent());
+    assert_eq!((subject.counts().attempts, subject.window()), (3, (2, 0)));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_server_that_is_read_only_or_ends_an_idle_transaction_is_transient() {
+    let mut db = connect().await;
+    db.execute("SET default_transaction_read_only = on").await.unwrap();
+    assert_answer(db.execute("CREATE TABLE refused ()").await.unwrap_err(), "25006", Verdict::transient());
+
+    db.execute("SET idle_in_transaction_session_timeout = 1; BEGIN").await.unwrap();
+    let error = loop {
+        tokio::time::sleep(ms(50)).await;
+        if let Err(error) = db.execute("SELECT 1").await {
+            break error;
+        }
+    };
+    assert_answer(error, "25P03", Verdict::transient());
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_poolers_outage_is_transient_though_it_has_the_code_of_a_missing_bind() {
+    for message in ["no more connections allowed (max_client_conn)", "query_wait_timeout", "server conn crashed?"] {
+        let raise = AssertSqlSafe(format!("DO $$ BEGIN RAISE protocol_violation USING MESSAGE = '{message}'; END $$"));
+        assert_answer(connect().await.execute(raise).await.unwrap_err(), "08P01", Verdict::transient());
+    }
 }
