@@ -35,3 +35,8 @@ pub fn serve<E: From<Unavailable>>(mut request: Request) -> impl Future<Output =
         Reply::Never => Poll::Pending,
     })
 }
+
+/// For blocking code, which has no way to be pending.
+pub fn serve_at_once<E: From<Unavailable>>(request: Request) -> Result<u32, E> {
+    if matches!(request.reply, Reply::Failure) { Err(Unavailable.into()) } else { Ok(request.id) }
+}

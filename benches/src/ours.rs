@@ -7,7 +7,7 @@ use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, 
 use tower::{Layer, service_fn};
 
 use crate::contender::{Caller, Contender, leak};
-use crate::dependency::{Request, Unavailable, serve};
+use crate::dependency::{Request, Unavailable, serve, serve_at_once};
 use crate::peers::tower::PerThread;
 use crate::work::{CONCURRENCY, DEADLINE, LOW_RATE, OPEN_FOR, RATE, RETRIES, TIMEOUT};
 use crate::{channel, client, server};
@@ -75,6 +75,26 @@ pub fn retry() -> Vec<Contender> {
         serve(request).await
     }
     both(call, Policy::builder("retry").retry(Retry::new().max(RETRIES)))
+}
+
+pub fn inline_retry() -> Vec<Contender> {
+    vec![Contender::new("inline", |request| Retry::new().max(RETRIES).run(move || serve::<Unavailable>(request)))]
+}
+
+pub fn blocking() -> Vec<Contender> {
+    #[resilient(retry(max = RETRIES), circuit, bulkhead(concurrency = CONCURRENCY))]
+    fn call(request: Request) -> Result<u32, Error> {
+        serve_at_once(request)
+    }
+    let policy = build(card_policy("blocking"));
+    vec![
+        Contender::new("attribute", |request| async move { call(request) }),
+        Contender::new("builder", move |request| async move { policy.blocking(|| serve_at_once::<Error>(request)).call() }),
+    ]
+}
+
+pub fn async_twins() -> Vec<Contender> {
+    vec![Contender::new("async attribute", card_call), through_builder("async builder", card_policy("async_twin"))]
 }
 
 pub fn bulkhead() -> Vec<Contender> {

@@ -59,6 +59,8 @@ pub const WORKS: &[Work] = &[
         .growth(memory::circuit_growth),
     Work::new("open circuit", ours::open_circuit, || vec![failsafe::open_circuit()]),
     Work::new("retry", ours::retry, || vec![tower::retry(), backon::retry()]),
+    Work::new("inline retry", ours::inline_retry, || vec![backon::retry()]),
+    Work::new("blocking", ours::blocking, ours::async_twins).against("async twin"),
     Work::new("bulkhead", ours::bulkhead, || vec![tokio::bulkhead()]),
     Work::new("timeout", ours::timeout, || vec![tokio::timeout()]),
     Work::new("rate limit", ours::rate_limit, || vec![governor::rate_limit(RATE)]),

@@ -74,7 +74,9 @@ pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
 pub use base::key::AsKey;
 pub use base::rejection::{Rejection, RejectionKind};
-pub use engine::{Retrying, Task, attempt, remaining, settle_cost, spawn, stop_retries, with_deadline};
+pub use engine::{
+    BlockingTask, Retrying, Task, attempt, remaining, settle_cost, spawn, spawn_blocking, stop_retries, with_deadline,
+};
 pub use mechanism::counters::StopReason;
 #[cfg(feature = "admin")]
 pub use ops::admin;
@@ -91,8 +93,9 @@ pub use resilience_macros::{Classify, resilient};
 
 /// The futures and the stream of calls, and the markers in their types.
 pub mod call {
+    pub use crate::api::inline::Inline;
     pub use crate::api::policy::{
-        ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback, WithFallbackStream,
+        Blocking, ByClassify, ByFrom, NoFallback, Once, Run, RunStream, WithFallback, WithFallbackStream,
     };
     pub use crate::engine::{NoHook, WithDeadline};
 }

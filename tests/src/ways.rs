@@ -96,6 +96,9 @@ macro_rules! typed {
     (name, $name:tt) => {
         $name
     };
+    (max, "forever") => {
+        u32::MAX
+    };
     (backoff, $word:tt) => {
         $crate::ways::backoff($word)
     };
@@ -139,7 +142,7 @@ pub trait Literal<T> {
 
 impl Literal<Duration> for &str {
     fn typed(self) -> Duration {
-        humantime::parse_duration(self).unwrap()
+        if self == "forever" { Duration::MAX } else { humantime::parse_duration(self).unwrap() }
     }
 }
 

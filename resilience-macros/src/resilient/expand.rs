@@ -27,6 +27,10 @@ use super::site::begin_call;
 use crate::tokens::{blame, ends, hidden, mentions, private};
 
 pub fn expand(mut options: Options, mut function: Function) -> Result<TokenStream> {
+    let is_blocking = function.is_blocking();
+    if is_blocking {
+        options.validate_for_blocking()?;
+    }
     if !options.can_hedge() && !function.is_wrapped() {
         name_wildcards(&mut function);
     }
@@ -36,7 +40,7 @@ pub fn expand(mut options: Options, mut function: Function) -> Result<TokenStrea
     }
     let mut output = function.output.clone();
     EraseImplTrait.visit_type_mut(&mut output);
-    let expansion = Expansion { options: &options, error: error_span(&function.output), output };
+    let expansion = Expansion { options: &options, error: error_span(&function.output), output, is_blocking };
     let (rebind, attempts) = if options.can_hedge() {
         expansion.hedged(&mut function, &variables)?
     } else {
@@ -56,6 +60,8 @@ struct Expansion<'a> {
     output: Type,
     /// Where errors about the error type point.
     error: Span,
+    /// The body is a closure that is called, and not a future that is awaited.
+    is_blocking: bool,
 }
 
 impl Expansion<'_> {
@@ -64,7 +70,8 @@ impl Expansion<'_> {
     }
 
     fn begin(&self, variables: &[Variable]) -> TokenStream {
-        let ([call, cost], site) = (["call", "cost"].map(hidden), begin_call(self.options, variables));
+        let ([call, cost], site) =
+            (["call", "cost"].map(hidden), begin_call(self.options, variables, self.is_blocking));
         let key = self.options.key.iter().map(|key| {
             let span = blame(key.span());
             let path = self.path(span);
@@ -116,11 +123,13 @@ impl Expansion<'_> {
         let [call, outcome, ended, kept] = ["call", "outcome", "ended", "kept"].map(hidden);
         let in_body = if retries { quote!(#kept.clear(); #in_body) } else { in_body };
         let (path, body) = (self.path(Span::call_site()), self.body(function, &capture, &in_body));
+        let run =
+            if self.is_blocking { quote!(attempt_blocking(#body)) } else { quote!(attempt(#path::pin!(#body)).await) };
         let attempt = quote! {
             #before_scope
             let #outcome = {
                 #before_attempt
-                let #outcome = #call.attempt(#path::pin!(#body)).await;
+                let #outcome = #call.#run;
                 #after_attempt
                 #outcome
             };
@@ -135,8 +144,13 @@ impl Expansion<'_> {
             let (describe, on_retry) = (self.describe(), self.on_retry());
             let reporter = quote!(#path::Reporter { describe: #describe, on_retry: &mut #on_retry });
             let depth = if keeps_values { quote!(&&&) } else { quote!(&&) };
+            let keeper = match (self.is_blocking, keeps_values) {
+                (true, true) => quote!(#path::KeepResult::default()),
+                (true, false) => quote!(#path::KeepError::default()),
+                (false, _) => quote!({ use #path::dispatch::*; (#depth #returns).keeper() }),
+            };
             quote! {
-                let mut #kept = { use #path::dispatch::*; (#depth #returns).keeper() };
+                let mut #kept = #keeper;
                 loop { #attempt if let #path::Some(#ended) = #call.settle(#arguments, &mut #kept, #reporter) { break #ended; } }
             }
         } else {
@@ -164,10 +178,11 @@ impl Expansion<'_> {
         ))
     }
 
-    /// The user's block as a future. A `return` that is never taken gives it its type, for `?` and for coercions.
+    /// The user's block as a future or a closure. A `return` that is never taken gives it its type, for `?` and for coercions.
     fn body(&self, function: &Function, capture: &TokenStream, prelude: &TokenStream) -> TokenStream {
         let (path, body, output) = (self.path(Span::call_site()), function.block(), &self.output);
-        quote!(async #capture {
+        let head = if self.is_blocking { quote!(#capture ||) } else { quote!(async #capture) };
+        quote!(#head {
             #prelude
             if false {
                 return #path::never::<#output>();
@@ -238,7 +253,11 @@ impl Expansion<'_> {
         let path = self.path(Span::call_site());
         let span = blame(fallback.span());
         let receiver = Ident::new(&returns.to_string(), span);
-        let call = quote_spanned!(span=> #receiver.fallback(#error, #fallback).await);
+        let call = if self.is_blocking {
+            quote_spanned!(span=> #receiver.blocking_fallback(#error, #fallback))
+        } else {
+            quote_spanned!(span=> #receiver.fallback(#error, #fallback).await)
+        };
         quote! {
             let #error = match #ended.unless_fallback() {
                 #path::Ok(#result) => return #returns.result(#result),

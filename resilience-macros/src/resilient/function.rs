@@ -3,12 +3,12 @@
 //! `#[async_trait]`, and `#[tracing::instrument]` if it stands above, have wrapped the body before we see it. Each leaves
 //! a variable with a telling name, by which the user's own block is found again, so that only that is repeated.
 
-use proc_macro2::{Delimiter, Ident, TokenStream, TokenTree};
+use proc_macro2::{Delimiter, Ident, Span, TokenStream, TokenTree};
 use quote::{ToTokens, quote, quote_spanned};
 use syn::parse::{Parse, ParseStream, Parser};
 use syn::{Attribute, Block, Error, Local, Pat, Result, ReturnType, Signature, Stmt, Type, Visibility, braced, token};
 
-use crate::tokens::regroup;
+use crate::tokens::{mentions, regroup};
 
 pub struct Function {
     attributes: Vec<Attribute>,
@@ -31,7 +31,7 @@ pub struct Function {
 impl Parse for Function {
     fn parse(input: ParseStream<'_>) -> Result<Self> {
         let (attributes, visibility) = (input.call(Attribute::parse_outer)?, input.parse()?);
-        let misplaced = |error: Error| Error::new(error.span(), "`#[resilient]` goes on an `async fn`");
+        let misplaced = |error: Error| Error::new(error.span(), "`#[resilient]` goes on a function");
         let signature: Signature = input.parse().map_err(misplaced)?;
         if !input.peek(token::Brace) {
             let message = "`#[resilient]` needs a function with a body: put it on the implementation";
@@ -42,23 +42,25 @@ impl Parse for Function {
         let inner_attributes = content.call(Attribute::parse_inner)?;
         let contents: TokenStream = content.parse()?;
 
-        let (route, body, output, rebindings) = match (&signature.asyncness, &signature.output) {
-            (Some(_), ReturnType::Type(_, output)) if matches!(**output, Type::ImplTrait(_)) => {
+        let in_async_trait = signature.asyncness.is_none().then(|| inside_async_trait(&contents)).flatten();
+        let (route, body, output, rebindings) = match (in_async_trait, &signature.output) {
+            (Some(found), _) => found,
+            (None, ReturnType::Type(_, output)) if signature.asyncness.is_none() && is_future(output) => {
+                let message = "`#[resilient]` needs an `async fn`: add `async`, and return the `Result` itself";
+                return Err(Error::new(signature.fn_token.span, message));
+            }
+            (None, ReturnType::Type(_, output)) if matches!(**output, Type::ImplTrait(_)) => {
                 let message = "a `#[resilient]` function must return a `Result`, as in `Result<impl Trait, E>`";
                 return Err(Error::new_spanned(output, message));
             }
-            (Some(_), ReturnType::Type(_, output)) => {
+            (None, ReturnType::Type(_, output)) => {
                 let (route, body) = find_block(&contents, &is_instrumented).unwrap_or((Vec::new(), contents.clone()));
                 (route, body, (**output).clone(), None)
             }
-            (Some(_), ReturnType::Default) => {
+            (None, ReturnType::Default) => {
                 let message = "a `#[resilient]` function must return a `Result`: add `-> Result<(), E>`";
                 return Err(Error::new(signature.ident.span(), message));
             }
-            (None, _) => inside_async_trait(&contents).ok_or_else(|| {
-                let message = "`#[resilient]` needs an `async fn`: add `async`, and return the `Result` itself";
-                Error::new(signature.fn_token.span, message)
-            })?,
         };
         Ok(Self {
             attributes,
@@ -76,6 +78,11 @@ impl Parse for Function {
 }
 
 impl Function {
+    /// Whether it is a plain function, whose waits park the thread.
+    pub fn is_blocking(&self) -> bool {
+        self.signature.asyncness.is_none() && self.rebindings.is_none()
+    }
+
     /// Whether `#[async_trait]` or `#[tracing::instrument]`, above us or below, takes charge of the arguments.
     pub fn is_wrapped(&self) -> bool {
         let instruments =
@@ -114,6 +121,19 @@ impl Function {
     }
 }
 
+/// As far as its spelling tells: `impl Future`, `Pin<..>` or `BoxFuture<..>`.
+fn is_future(output: &Type) -> bool {
+    match output {
+        Type::ImplTrait(_) => mentions(&output.to_token_stream(), &Ident::new("Future", Span::call_site())),
+        Type::Path(path) => path
+            .path
+            .segments
+            .last()
+            .is_some_and(|last| last.ident == "Pin" || last.ident.to_string().ends_with("Future")),
+        _ => false,
+    }
+}
+
 /// The route to the first block whose tokens pass the test, and those tokens.
 fn find_block(tokens: &TokenStream, test: &impl Fn(&[TokenTree]) -> bool) -> Option<(Vec<usize>, TokenStream)> {
     let trees: Vec<TokenTree> = tokens.clone().into_iter().collect();
@@ -145,6 +165,9 @@ type Found = (Vec<usize>, TokenStream, Type, Option<Vec<Local>>);
 /// `let` for each argument, then `let __ret: Output = { body };`.
 fn inside_async_trait(contents: &TokenStream) -> Option<Found> {
     let (mut route, block) = find_block(contents, &|tokens| declaration(tokens, "__ret").is_some())?;
+    if route.is_empty() {
+        return None;
+    }
     let tokens = Vec::from_iter(block.clone());
     let (index, body) = tokens.iter().enumerate().rev().find_map(|(index, tree)| match tree {
         TokenTree::Group(group) if group.delimiter() == Delimiter::Brace => Some((index, group.stream())),

@@ -122,6 +122,15 @@ impl Options {
         Ok(())
     }
 
+    pub fn validate_for_blocking(&self) -> Result<()> {
+        let Some(word) = self.word("timeout").or(self.word("hedge")) else { return Ok(()) };
+        let message = format!(
+            "`{word}` needs an `async fn`, since blocking code cannot be cut short: make this one, and run its body in \
+             `resilience::spawn_blocking`"
+        );
+        Err(Error::new(word.span(), message))
+    }
+
     fn word(&self, word: &str) -> Option<&Ident> {
         self.words.iter().find(|given| *given == word)
     }

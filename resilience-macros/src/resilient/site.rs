@@ -10,7 +10,7 @@ use super::options::{Entry, Options};
 use crate::tokens::{blame, ends, mentions, private};
 
 /// An expression that begins a call.
-pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
+pub fn begin_call(options: &Options, variables: &[Variable], is_blocking: bool) -> TokenStream {
     let path = private(options.krate.as_ref(), Span::call_site());
     let entries = options.entries.iter().map(|Entry { word, inner, value }| {
         let word = word.to_string();
@@ -32,7 +32,7 @@ pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
     });
     let policy = optional(options.policy.as_ref(), &path);
     let (retry, hedge, reject) = (options.can_retry(), options.can_hedge(), options.can_reject());
-    let key = options.key.is_some();
+    let (key, cut_short) = (options.key.is_some(), !is_blocking);
     quote!({
         const __ENTRIES: &[#path::Entry<'static>] = &[#(#entries),*];
         const _: () = {
@@ -47,7 +47,7 @@ pub fn begin_call(options: &Options, variables: &[Variable]) -> TokenStream {
             __path,
             #policy,
             __ENTRIES,
-            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject, key: #key },
+            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject, key: #key, cut_short: #cut_short },
             (::core::file!(), ::core::line!()),
         );
         #path::submit!(&__SITE);

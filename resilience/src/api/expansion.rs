@@ -18,8 +18,8 @@ pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::key::AsKey;
 use crate::base::rejection::{FromRejection, Rejection};
-use crate::engine::{Call, KeepError, KeepNothing, KeepResult, Retrying};
-pub use crate::engine::{NoHook, Reporter};
+use crate::engine::{Call, KeepNothing, Retrying};
+pub use crate::engine::{KeepError, KeepResult, NoHook, Reporter};
 pub use crate::options::{Entry, Finding, Input, check_attribute, constant};
 pub use crate::registry::{Abilities, Site};
 pub use crate::to_be_retried_this_argument_must_be_clone_or_only_borrowed;
@@ -121,6 +121,12 @@ impl<T, E> Returns<T, E> {
         Fut: IsFallback<T, E>,
     {
         Fallback { future: fallback(error), poll: Fut::poll }
+    }
+
+    /// The same, for a plain function.
+    #[inline]
+    pub fn blocking_fallback(&self, error: E, fallback: impl FnOnce(E) -> Result<T, E>) -> Result<T, E> {
+        fallback(error)
     }
 
     /// What the caller gets.

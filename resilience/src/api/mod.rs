@@ -2,6 +2,7 @@
 
 #[doc(hidden)]
 pub mod expansion;
+pub(crate) mod inline;
 pub(crate) mod policy;
 #[cfg(feature = "testing")]
 pub mod testing;

@@ -25,8 +25,6 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tokio::runtime::Handle;
-
 use crate::base::event::Event;
 use crate::registry::{CircuitHandle, Registry, isolation};
 
@@ -37,23 +35,14 @@ const MAX_EVENTS: usize = 100_000;
 /// functions, [`registry`](crate::registry()) and [`build`](crate::PolicyBuilder::build) all use it, and its jitter is
 /// the same on every run.
 ///
-/// # Panics
-///
-/// Outside a tokio runtime, where there is nothing to isolate.
-#[track_caller]
+/// Outside a runtime it isolates the current thread, but no runtime that the thread starts later.
 pub fn isolate() -> Isolation {
     isolate_with_seed(0)
 }
 
 /// As [`isolate`], with other jitter.
-///
-/// # Panics
-///
-/// As [`isolate`].
-#[track_caller]
 pub fn isolate_with_seed(seed: u64) -> Isolation {
-    let runtime = Handle::try_current().expect("`isolate` must be called inside the test's tokio runtime");
-    let isolation = Isolation { registry: isolation::begin(runtime.id(), seed), events: Arc::default() };
+    let isolation = Isolation { registry: isolation::begin(seed), events: Arc::default() };
     let events = isolation.events.clone();
     isolation.registry.on_event(move |event| {
         let mut events = events.lock().unwrap_or_else(PoisonError::into_inner);

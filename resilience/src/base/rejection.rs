@@ -189,7 +189,8 @@ impl Rejection {
         &self.0.name
     }
 
-    /// The time until a call may be admitted, where that is known.
+    /// The time until a call may be admitted, where that is known. A circuit always gives one: the rest of its break, at
+    /// most 1 s while a probe is out, and 30 s under a force that has no end.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.retry_after
     }

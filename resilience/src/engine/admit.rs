@@ -67,7 +67,7 @@ impl Call {
                 Some(ticket) if self.attempt.permits.ticket.is_none() && !may_be_nested => {
                     self.attempt.permits.ticket = Some(ticket);
                 }
-                _ => self.take_ticket()?,
+                _ => self.take_ticket(waker)?,
             }
         }
         if let Some(limit) = self.params.rate_limit().filter(|_| self.attempt.permits.notes.tokens_used.is_none()) {
@@ -86,7 +86,7 @@ impl Call {
     }
 
     #[inline(never)]
-    pub(super) fn take_ticket(&mut self) -> Result<(), Blocked> {
+    pub(super) fn take_ticket(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
         if self.attempt.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
             return Ok(());
@@ -95,19 +95,27 @@ impl Call {
         if context::holds_circuit(StateId::of(circuit)) && (self.attempt.number == 1 || !circuit.is_open()) {
             return Ok(());
         }
-        let ticket = circuit.admit_if_clear().map_or_else(|| circuit.admit(self.history.has_probed, clock::now()), Ok);
+        self.attempt.permits.ticket = circuit.admit_if_clear();
+        if self.attempt.permits.ticket.is_some() {
+            return Ok(());
+        }
+        let now = clock::now();
+        let patient = waker.filter(|_| self.plan().policy.patience.is_some());
+        if let Some(admitted) = patient.and_then(|waker| self.take_ticket_patiently(waker, now)) {
+            return admitted;
+        }
+        let Some(circuit) = self.params.circuit() else { return Ok(()) };
+        let ticket = circuit.admit(self.history.has_probed, now);
         self.attempt.permits.ticket = ticket.ok();
-        ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, retry_after))
+        ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, Some(retry_after)))
     }
 
     #[inline(never)]
     fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let Some(limit) = self.params.rate_limit() else { return Ok(()) };
-        match limit.take(self.params.cost, || self.params.last_moment(), waker) {
+        match limit.take(self.params.cost, self.standing(), || self.params.last_moment(), waker) {
             Tokens::Taken => Ok(()),
-            Tokens::Queued { id, max_wait, due } => {
-                Err(self.set_waiting(WaitOn::Tokens(id, due), clock::now() + max_wait))
-            }
+            Tokens::Queued { id, max_wait, due } => Err(self.queue_for(WaitOn::Tokens(id, due), max_wait)),
             Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
             Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
@@ -123,13 +131,13 @@ impl Call {
         }
         match acquired {
             Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
-            Acquired::Queued(id, max_wait) => return Err(self.set_waiting(WaitOn::Slot(id), clock::now() + max_wait)),
+            Acquired::Queued(id, max_wait) => return Err(self.queue_for(WaitOn::Slot(id), max_wait)),
             Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
         }
         Ok(())
     }
 
-    fn set_waiting(&mut self, on: WaitOn, until: Time) -> Blocked {
+    pub(super) fn set_waiting(&mut self, on: WaitOn, until: Option<Time>) -> Blocked {
         self.trace_wait(on);
         self.attempt.state = State::Waiting(Wait { on, until });
         self.history.has_queued |= !matches!(on, WaitOn::Backoff(_));
@@ -139,19 +147,19 @@ impl Call {
     /// Even a backoff of zero lets other tasks run.
     pub(super) fn back_off(&mut self, until: Time, overtime: Option<Overtime>, now: Time) -> Blocked {
         self.attempt.retry_after = OptionalDuration::NONE;
-        let waiting = self.set_waiting(WaitOn::Backoff(overtime), until);
+        let waiting = self.set_waiting(WaitOn::Backoff(overtime), Some(until));
         if now < until { waiting } else { Blocked::Yield }
     }
 
     /// When an attempt that is waiting has to look again, even if nothing wakes it.
     pub(super) fn wake_at(&self) -> Option<Time> {
         let (until, sooner) = match self.attempt.state {
-            State::Waiting(Wait { on: WaitOn::Tokens(_, due), until }) => (until, due),
+            State::Waiting(Wait { on: WaitOn::Tokens(_, due) | WaitOn::Circuit(_, due), until }) => (until, due),
             State::Waiting(wait) => (wait.until, None),
-            State::Delayed(timing, until) => (until, timing.times_out),
+            State::Delayed(timing, until) => (Some(until), timing.times_out),
             _ => return None,
         };
-        [Some(until), sooner, self.params.deadline].into_iter().flatten().min()
+        [until, sooner, self.params.deadline].into_iter().flatten().min()
     }
 
     pub(super) fn refuse(&mut self, kind: RejectionKind, retry_after: Option<Duration>) -> Blocked {
@@ -202,7 +210,13 @@ impl Call {
         let now = clock::now();
         match self.attempt.state {
             State::Planned(until) => return Err(self.back_off(until, None, now)),
-            State::Waiting(wait) => self.check_wait(wait, now, waker)?,
+            State::Waiting(wait) => {
+                let checked = self.check_wait(wait, now, waker);
+                if !matches!(checked, Err(Blocked::Waiting)) {
+                    self.end_wait(wait);
+                }
+                checked?;
+            }
             State::Delayed(timing, until) => return self.inject(timing, until, now),
             // Polled after its end. Whatever that is meant to do, it must not run the body again.
             _ => return Err(Blocked::Waiting),
@@ -211,11 +225,12 @@ impl Call {
         if self.params.is_past_deadline(now) {
             return Err(self.refuse(DeadlineExceeded, None));
         }
-        if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff(_), .. }))
+        if matches!(self.attempt.state, State::Waiting(Wait { on: WaitOn::Backoff(_) | WaitOn::Circuit(..), .. }))
+            && self.attempt.number > 1
             && self.plan().retry.is_some()
         {
             self.clear_rerun(now)?;
-            self.clear_retry(now)?;
+            self.clear_retry(now, waker)?;
         }
         self.take_permits(Some(waker))?;
         self.trace_start();
@@ -243,12 +258,13 @@ impl Call {
                 }
                 (BulkheadFull, wait.on)
             }
-            (WaitOn::Backoff(_), ..) if now < wait.until && !params.is_past_deadline(now) => {
+            (WaitOn::Circuit(id, _), ..) => return self.check_turn(id, wait, now, waker),
+            (WaitOn::Backoff(_), ..) if Some(now) < wait.until && !params.is_past_deadline(now) => {
                 return Err(Blocked::Waiting);
             }
             _ => return Ok(()),
         };
-        match params.cutoff(Some(wait.until), kind) {
+        match params.cutoff(wait.until, kind) {
             Some(cutoff) if now >= cutoff.at => {
                 let retry_after = attempt.leave_queue(params).filter(|_| cutoff.limit == RateLimited);
                 Err(self.refuse(cutoff.limit, retry_after))

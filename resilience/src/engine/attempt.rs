@@ -8,7 +8,7 @@ use super::retry::{Grant, Overtime};
 use super::stall::Watch;
 use crate::base::classify::Health;
 use crate::mechanism::bulkhead::{Measurement, Slot};
-use crate::mechanism::circuit::{Sample, Ticket};
+use crate::mechanism::circuit::{Sample, Ticket, TurnEnd};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::sync::{Stripe, WaiterId};
 
@@ -53,8 +53,8 @@ pub(super) enum State {
 #[derive(Clone, Copy)]
 pub(super) struct Wait {
     pub on: WaitOn,
-    /// The end of the backoff, or of the queue's `max_wait`.
-    pub until: Time,
+    /// The end of the backoff, or of the queue's `max_wait` and the call's patience, which may have none.
+    pub until: Option<Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,6 +63,8 @@ pub(super) enum WaitOn {
     /// With the time at which they are due, if it is the next in line.
     Tokens(WaiterId, Option<Time>),
     Slot(WaiterId),
+    /// As for tokens.
+    Circuit(WaiterId, Option<Time>),
 }
 
 /// Empty unless something needs it, since reading the clock costs as much as the rest of a call.
@@ -77,6 +79,8 @@ pub(super) struct Timing {
 pub(super) struct Permits {
     /// The circuit's.
     pub ticket: Option<Ticket>,
+    /// It is one of the batch of waiters that the circuit has let go.
+    pub has_turn: bool,
     /// The bulkhead's.
     pub slot: Option<Slot>,
     /// The rate limit's tokens, and whatever else the body can change.
@@ -153,6 +157,12 @@ impl Attempt {
         circuit.record(ticket, Sample { health, slow, is_repeat, timed_out_from }, Stripe::current(), clock::now);
     }
 
+    pub fn end_turn(&mut self, params: &Params, end: TurnEnd) {
+        if let Some(circuit) = params.circuit().filter(|_| std::mem::take(&mut self.permits.has_turn)) {
+            circuit.waiters().end_turn(end);
+        }
+    }
+
     /// Settles the tokens and frees the slot. `overloaded` is what it showed of the dependency, if it showed anything.
     #[inline(always)]
     pub fn release(&mut self, params: &Params, overloaded: Option<bool>) {
@@ -161,6 +171,9 @@ impl Attempt {
             if let Some(limit) = params.rate_limit().filter(|_| used != params.cost) {
                 limit.settle(params.cost, used);
             }
+        }
+        if self.permits.notes.lent_as.is_some() {
+            self.leave_slot_to_threads(params, overloaded);
         }
         if let (Some(slot), Some(bulkhead)) = (self.permits.slot.take(), params.bulkhead()) {
             let measurement = if slot == Slot::MEASURED { self.measure(overloaded) } else { None };
@@ -175,7 +188,7 @@ impl Attempt {
         self.state = State::Done;
     }
 
-    fn measure(&self, overloaded: Option<bool>) -> Option<Measurement> {
+    pub fn measure(&self, overloaded: Option<bool>) -> Option<Measurement> {
         let (started, ended) = self.span()?;
         Some(Measurement { started, ended, overloaded: overloaded? })
     }
@@ -186,6 +199,7 @@ impl Attempt {
         match wait.on {
             WaitOn::Tokens(id, _) => return params.rate_limit()?.leave(id, params.cost),
             WaitOn::Slot(id) => params.bulkhead()?.leave(id),
+            WaitOn::Circuit(id, _) => params.circuit()?.waiters().leave(id),
             WaitOn::Backoff(_) => {}
         }
         None

@@ -56,6 +56,10 @@ pub(super) struct History {
     /// When it was first polled, if its latency is measured.
     pub began: Option<Time>,
     pub last_backoff: OptionalDuration,
+    /// `None` until it has used any.
+    pub patience_left: OptionalDuration,
+    /// It is counted among its policy's patient waiters.
+    pub is_waiting_patiently: bool,
     /// When a hedge was last started or skipped.
     pub last_hedge: Option<Time>,
     /// The text of the latest error that another attempt has followed, or that telemetry is to have.
@@ -230,6 +234,7 @@ impl Call {
             circuit: params.circuit().map(StateId::of),
             bulkhead: params.bulkhead().map(StateId::of),
             vouches: params.plan.vouches,
+            ends_here: true,
         };
         attempt.in_body = true;
         let output = context::run_in(frame, &mut attempt.permits.notes, body);

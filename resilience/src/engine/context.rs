@@ -25,6 +25,8 @@ pub(super) struct Frame {
     pub bulkhead: Option<StateId>,
     /// Its code says that its body is safe to repeat, whatever that does.
     pub vouches: bool,
+    /// It is the attempt's own, and no copy for a task or a thread, so whoever ends the attempt reads its notes.
+    pub ends_here: bool,
 }
 
 /// What the body may change.
@@ -99,7 +101,7 @@ thread_local! {
         Top {
             is_in_use: Cell::new(false),
             is_changed: Cell::new(false),
-            frame: Cell::new(Frame { attempt: None, cutoff: None, circuit: None, bulkhead: None, vouches: false }),
+            frame: Cell::new(Frame { attempt: None, cutoff: None, circuit: None, bulkhead: None, vouches: false, ends_here: false }),
             lent_as: Cell::new(None),
             tokens_used: Cell::new(None),
             nested: Cell::new(Nested::NONE),

@@ -29,6 +29,8 @@ pub(super) enum Gate {
     Admits,
     /// It is in a break that ends within the rest of the backoff.
     AdmitsLater,
+    /// It is in a break, and the call has the patience to wait for its turn.
+    IsWaitedFor,
     Blocks,
 }
 
@@ -82,7 +84,7 @@ pub(super) fn decide(trigger: Trigger, others_running: bool, facts: impl FnOnce(
         _ if !may_repeat => StopReason::NotRepeatable,
         _ if facts.circuit == Gate::Blocks => StopReason::CircuitOpen,
         _ if facts.circuit == Gate::AdmitsLater && !can_hold_back => StopReason::CircuitOpen,
-        _ if !facts.budget_left && !can_hold_back => StopReason::Budget,
+        _ if !facts.budget_left && !can_hold_back && facts.circuit != Gate::IsWaitedFor => StopReason::Budget,
         None => StopReason::Hint,
         Some(wait) if facts.deadline.is_some_and(|deadline| facts.now + wait >= deadline) => StopReason::Deadline,
         Some(wait) if facts.circuit == Gate::Admits && facts.budget_left => return Next::StartAfter(wait),
@@ -166,6 +168,12 @@ mod tests {
             let blocked = Facts { circuit: Gate::Blocks, ..patient };
             assert_eq!(next(FAILED, Some(blocked))[0], Finish(Some(StopReason::CircuitOpen)));
         }
+    }
+
+    #[test]
+    fn a_patient_call_waits_for_the_circuit_whatever_it_can_keep_and_whatever_the_budget() {
+        let facts = Facts { circuit: Gate::IsWaitedFor, budget_left: false, ..CLEAR };
+        assert_eq!(next(FAILED, Some(facts))[0], HoldBack(WAIT));
     }
 
     #[test]

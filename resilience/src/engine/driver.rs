@@ -51,7 +51,13 @@ impl Call {
         match self.params.cutoff(times_out, RejectionKind::TimedOut) {
             Some(cutoff) if sleep_until(cutoff.at, cx).is_ready() => Poll::Ready(Err(self.time_out(cutoff))),
             _ if self.watch_for_stall(cx.waker()) => Poll::Ready(Err(RejectionKind::TimedOut)),
-            _ => Poll::Pending,
+            Some(_) => Poll::Pending,
+            None => {
+                if self.ring_for_waiters().is_some_and(|again| sleep_until(again, cx).is_ready()) {
+                    cx.waker().wake_by_ref();
+                }
+                Poll::Pending
+            }
         }
     }
 

@@ -143,6 +143,7 @@ impl Call {
             WaitOn::Backoff(_) => "backoff",
             WaitOn::Tokens(..) => "rate_limit",
             WaitOn::Slot(_) => "bulkhead",
+            WaitOn::Circuit(..) => "circuit",
         };
         in_span(|_| {
             self.history.waited.start();

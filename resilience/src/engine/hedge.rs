@@ -168,6 +168,7 @@ impl Call {
             self.history.attempts_run = self.history.attempts_run.saturating_add(1);
             self.history.may_have_sent |= attempt.has_entered;
         }
+        attempt.permits.notes.hear_from_threads(true);
         self.abandon(attempt);
     }
 

@@ -19,6 +19,7 @@ pub trait Keeper<T, E> {
 /// Boxed, so that it adds one word to a future.
 pub struct KeepResult<T, E>(Option<Box<Kept<T, E>>>);
 
+/// As [`KeepResult`], but only an error.
 pub struct KeepError<E>(KeepResult<(), E>);
 
 #[derive(Default)]
@@ -47,6 +48,7 @@ impl<T, E> KeepResult<T, E> {
 }
 
 impl<E> KeepError<E> {
+    /// As [`KeepResult::clear`].
     #[inline]
     pub fn clear(&mut self) {
         self.0.clear();

@@ -12,6 +12,8 @@
 //! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
 //!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
+//! `blocking.rs` parks a thread where those yield a task, and `inline.rs` retries without a policy.
+//! `patience.rs` waits where a call would be refused.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
 //! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
 //! `explain.rs` tells telemetry why an attempt failed, and where the time went.
@@ -19,6 +21,7 @@
 mod admit;
 mod attempt;
 mod blame;
+mod blocking;
 mod call;
 mod context;
 mod deadline;
@@ -26,11 +29,13 @@ mod decide;
 mod driver;
 mod explain;
 mod hedge;
+mod inline;
 mod keeper;
 #[cfg(test)]
 mod models;
 mod nested;
 mod on_retry;
+mod patience;
 mod plan;
 mod plan_cell;
 mod retry;
@@ -38,12 +43,14 @@ mod settle;
 mod stall;
 mod stream;
 mod task;
+mod thread;
 
 pub use call::Call;
 pub use context::{attempt, remaining, settle_cost};
 pub use deadline::{WithDeadline, with_deadline};
 pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
+pub(crate) use inline::InlineCall;
 pub use keeper::{KeepError, KeepNothing, KeepResult};
 pub use nested::stop_retries;
 #[cfg(feature = "sqlx")]
@@ -56,3 +63,4 @@ pub(crate) use settle::Ended;
 pub(crate) use settle::Outcome;
 pub(crate) use stream::{Part, StreamGuard};
 pub use task::{Task, spawn};
+pub use thread::{BlockingTask, spawn_blocking};

@@ -7,6 +7,7 @@ use super::attempt::Attempt;
 use super::call::Call;
 use super::context::{self, Notes};
 use super::decide::Repeat;
+use super::thread::before_unsafe_step;
 use crate::base::classify::Verdict;
 use crate::mechanism::counters::StopReason;
 
@@ -32,6 +33,22 @@ impl Nested {
 
     pub fn has_unsafe_step(self) -> bool {
         self.unsafe_steps > 0 || self.stops > 0
+    }
+
+    /// Nobody can take this back.
+    pub fn stop(&mut self) {
+        self.stops = u8::MAX;
+    }
+
+    /// Whether no other attempt may follow the one that has these notes.
+    #[inline]
+    pub fn forbids_repeat(self, vouches: bool) -> bool {
+        self.stops > 0 || (self.unsafe_steps > 0 && !vouches)
+    }
+
+    /// Whether that is for want of anyone to vouch.
+    pub fn wants_vouching(self, vouches: bool) -> bool {
+        self.forbids_repeat(vouches) && self.stops == 0
     }
 
     fn count_step(&mut self, change: i8) {
@@ -83,13 +100,14 @@ impl Nested {
         inherited
     }
 
-    /// Tells the attempts from the one that `is_parent` outwards how a task ended that began as `start`.
-    pub fn report_task(self, start: Self, mut is_parent: impl FnMut(&Notes) -> bool) {
+    /// Tells the attempts from the one that `is_parent` outwards how a task ended that began as `start`, and takes back
+    /// the stop that stood in for it. Returns whether they are there to be told.
+    pub fn report_task(self, start: Self, has_stop: bool, mut is_parent: impl FnMut(&Notes) -> bool) -> bool {
         let (mut is_around_task, mut counts_step) = (false, self.unsafe_steps != start.unsafe_steps);
         context::search(|frame, notes| {
             is_around_task |= is_parent(notes);
             if is_around_task {
-                notes.nested.count_stop(-1);
+                notes.nested.count_stop(-i8::from(has_stop));
                 notes.nested.stops = notes.nested.stops.saturating_add(self.stops);
                 notes.nested.count_step(counts_step.into());
                 counts_step &= !frame.vouches;
@@ -100,11 +118,15 @@ impl Nested {
             }
             None::<()>
         });
+        is_around_task
     }
 }
 
 /// Counts an unsafe step, or takes one back, in the enclosing attempts as far as one that vouches for its body.
 pub(crate) fn count_step(change: i8) {
+    if change > 0 {
+        before_unsafe_step();
+    }
     context::search(|frame, notes| {
         notes.nested.count_step(change);
         frame.vouches.then_some(())
@@ -113,6 +135,9 @@ pub(crate) fn count_step(change: i8) {
 
 /// As [`count_step`], in every enclosing attempt and whether or not it vouches.
 pub(crate) fn count_stop(change: i8) {
+    if change > 0 {
+        before_unsafe_step();
+    }
     context::search(|_, notes| {
         notes.nested.count_stop(change);
         None::<()>
@@ -139,11 +164,50 @@ pub(super) fn has_unsafe_step() -> bool {
 /// }
 /// ```
 pub fn stop_retries() {
+    before_unsafe_step();
     context::search(|_, notes| {
-        notes.nested.stops = u8::MAX;
+        notes.nested.stop();
         None::<()>
     });
 }
+
+/// Stands for a policy, or for the place of an inline retry. Two that have the same share their retries within a call.
+#[derive(Clone, Copy)]
+pub(super) struct Tag(u16);
+
+impl Tag {
+    pub fn new(id: u64) -> Self {
+        Self(1 + (id % u64::from(EVERY_POLICY - 1)) as u16)
+    }
+
+    /// Whether a call with this tag has used up its retries in an earlier attempt of an enclosing call.
+    pub fn is_denied_retries(self) -> bool {
+        context::search(|_, notes| notes.nested.denies_retries_to(self.0).then_some(())).is_some()
+    }
+
+    pub fn mark_spent(self) {
+        context::search(|_, notes| {
+            notes.nested.mark_spent(self.0);
+            None::<()>
+        });
+    }
+
+    /// Tells the enclosing attempts how one that was nested in them went.
+    pub fn report(self, verdict: Verdict, was_unsafe: bool) {
+        if verdict.not_sent && was_unsafe {
+            count_step(-1);
+        }
+        if verdict.is_success() {
+            context::search(|_, notes| {
+                notes.nested.forgive(self.0);
+                None::<()>
+            });
+        }
+    }
+}
+
+pub(super) const HOW_TO_VOUCH: &str = "a call is not repeated, since its body may have sent something that is not safe to \
+    send twice; if it is safe, write `idempotent = true` in this policy's code, or mark that request `Idempotent`";
 
 impl Call {
     /// The body of an attempt that is inside others is about to run for the first time.
@@ -161,17 +225,8 @@ impl Call {
 
     /// Tells the enclosing attempts how this one went.
     pub(super) fn end_nested(&mut self, verdict: Verdict) {
-        if !std::mem::take(&mut self.attempt.is_nested) {
-            return;
-        }
-        if verdict.not_sent && self.params.is_unsafe() {
-            count_step(-1);
-        }
-        if verdict.is_success() {
-            context::search(|_, notes| {
-                notes.nested.forgive(self.policy_tag());
-                None::<()>
-            });
+        if std::mem::take(&mut self.attempt.is_nested) {
+            self.tag().report(verdict, self.params.is_unsafe());
         }
     }
 
@@ -179,19 +234,13 @@ impl Call {
     pub(super) fn note_stop(&self, reason: StopReason) {
         let (policy, nested) = (&self.plan().policy_state, self.attempt.permits.notes.nested);
         if reason == StopReason::NotRepeatable {
-            let is_by_step = self.body_forbids_repeat() && nested.stops == 0;
-            if is_by_step && !policy.has_warned_of_unsafe_step.swap(true, Ordering::Relaxed) {
-                tracing::warn!(
-                    policy = ?policy.name,
-                    "a call is not repeated, since its body may have sent something that is not safe to send twice; if \
-                     it is safe, write `idempotent = true` in this policy's code, or mark that request `Idempotent`"
-                );
+            if nested.wants_vouching(self.plan().vouches)
+                && !policy.has_warned_of_unsafe_step.swap(true, Ordering::Relaxed)
+            {
+                tracing::warn!(policy = ?policy.name, "{HOW_TO_VOUCH}");
             }
         } else if self.history.extra_attempts > 0 {
-            context::search(|_, notes| {
-                notes.nested.mark_spent(self.policy_tag());
-                None::<()>
-            });
+            self.tag().mark_spent();
         }
     }
 
@@ -203,8 +252,7 @@ impl Call {
 
     #[inline]
     pub(super) fn is_forbidden_by(&self, attempt: &Attempt) -> bool {
-        let nested = attempt.permits.notes.nested;
-        nested.stops > 0 || (nested.unsafe_steps > 0 && !self.plan().vouches)
+        attempt.permits.notes.nested.forbids_repeat(self.plan().vouches)
     }
 
     /// The strictest of the caller's word, the policy's and the body's.
@@ -212,13 +260,11 @@ impl Call {
         if self.body_forbids_repeat() { Repeat::Never } else { self.params.repeat() }
     }
 
-    /// Whether a call under this policy has used up its retries in an earlier attempt of an enclosing call.
     pub(super) fn is_denied_retries(&self) -> bool {
-        context::search(|_, notes| notes.nested.denies_retries_to(self.policy_tag()).then_some(())).is_some()
+        self.tag().is_denied_retries()
     }
 
-    /// Policies that are made 32,766 apart share one, and so share their retries within a call.
-    fn policy_tag(&self) -> u16 {
-        1 + (self.plan().policy_state.counters.id() % u64::from(EVERY_POLICY - 1)) as u16
+    fn tag(&self) -> Tag {
+        Tag::new(self.plan().policy_state.counters.id())
     }
 }

@@ -37,6 +37,7 @@ pub(crate) struct PolicyState {
     pub answering_keys: AnsweringKeys,
     pub answering_budget: Budget,
     pub has_warned_of_unsafe_step: AtomicBool,
+    pub patient_waiters: AtomicU64,
     pub context: Arc<RegistryContext>,
 }
 
@@ -53,6 +54,7 @@ impl PolicyState {
             answering_keys: AnsweringKeys::default(),
             answering_budget: Budget::default(),
             has_warned_of_unsafe_step: AtomicBool::new(false),
+            patient_waiters: AtomicU64::new(0),
             context: context.clone(),
         }
     }
@@ -234,7 +236,6 @@ impl Plan {
     }
 
     /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.
-    #[cfg(any(feature = "reqwest", feature = "tower"))]
     #[inline]
     pub fn repeats(&self) -> bool {
         self.retry.is_some() || self.hedge.is_some()

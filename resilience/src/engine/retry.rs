@@ -1,15 +1,16 @@
 //! Gets a retry past the budget and the circuit. While either holds it back, the call keeps to its backoff, and asks again
 //! after each wait.
 
+use std::task::Waker;
 use std::time::Duration;
 
 use super::admit::Blocked;
 use super::attempt::{State, Wait, WaitOn};
 use super::call::Call;
-use super::decide::{Next, Trigger, decide};
+use super::decide::{Facts, Next, Trigger, decide};
 use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
-use crate::mechanism::circuit::Ticket;
+use crate::mechanism::circuit::{Ticket, TurnEnd};
 use crate::mechanism::counters::{Counter, StopReason};
 use crate::mechanism::retry::{Budget, Permission};
 use crate::runtime::clock::{self, OptionalDuration, Time};
@@ -19,6 +20,8 @@ use crate::runtime::timer::GRACE;
 #[derive(Clone, Copy)]
 pub(super) struct Grant {
     to_answering_key: bool,
+    /// None does while it waits with patience, which may be for long.
+    is_suspended: bool,
 }
 
 /// A call whose backoff is over waits for the outcomes of others, which may yet show that its retry can go.
@@ -57,7 +60,7 @@ impl Call {
 
     /// The call's attempt is a retry that is to go, after this backoff.
     pub(super) fn grant_retry(&mut self, wait: Duration) {
-        let grant = Grant { to_answering_key: self.key_is_answering() };
+        let grant = Grant { to_answering_key: self.key_is_answering(), is_suspended: false };
         self.budgets(grant.to_answering_key).for_each(|budget| budget.grant(clock::now()));
         self.attempt.grant = Some(grant);
         self.count(Counter::Retry);
@@ -66,17 +69,23 @@ impl Call {
 
     /// The retry has an outcome, or never will.
     pub(super) fn end_grant(&mut self, was_answered: bool) {
-        if let Some(grant) = self.attempt.grant.take() {
+        if let Some(grant) = self.attempt.grant.take().filter(|grant| !grant.is_suspended) {
             self.budgets(grant.to_answering_key).for_each(|budget| budget.take_back(was_answered));
         }
     }
 
+    pub(super) fn suspend_grant(&mut self) {
+        let suspended = self.attempt.grant.map(|grant| Grant { is_suspended: true, ..grant });
+        self.end_grant(false);
+        self.attempt.grant = suspended;
+    }
+
     pub(super) fn has_retries_left(&self) -> bool {
-        self.plan().retry.as_ref().is_some_and(|retry| self.history.extra_attempts < retry.max)
+        self.plan().retry.as_ref().is_some_and(|retry| retry.left_after(self.history.extra_attempts) > 0)
     }
 
     /// A retry's backoff is over. `Ok` if it has the circuit's ticket and the budget's leave.
-    pub(super) fn clear_retry(&mut self, now: Time) -> Result<(), Blocked> {
+    pub(super) fn clear_retry(&mut self, now: Time, waker: &Waker) -> Result<(), Blocked> {
         let is_held_back = self.attempt.grant.is_none();
         let last_wait = self.history.last_backoff.get().unwrap_or_default();
         let overtime = match self.attempt.state {
@@ -85,7 +94,10 @@ impl Call {
         };
         // It has had its turns, so the next probe is for a call that has not.
         self.history.has_probed |= overtime.is_some();
-        if self.take_ticket().is_err() {
+        if let Err(blocked) = self.take_ticket(Some(waker)) {
+            if matches!(blocked, Blocked::Waiting) {
+                return Err(blocked);
+            }
             // Once the break is over, a probe is out or about to be.
             let awaits_probe = self.params.circuit().is_some_and(|circuit| match overtime {
                 None => circuit.break_left(now).is_none(),
@@ -97,9 +109,9 @@ impl Call {
         if !is_held_back {
             return Ok(());
         }
-        // The circuit allows few probes, and needs them.
-        let is_probe = self.attempt.permits.ticket.is_some_and(Ticket::is_probe);
-        let permission = if is_probe { Permission::Granted } else { self.ask_budget(last_wait) };
+        // The circuit paces its probes and its waiters, and needs them.
+        let is_paced = self.attempt.permits.ticket.is_some_and(Ticket::is_probe) || self.attempt.permits.has_turn;
+        let permission = if is_paced { Permission::Granted } else { self.ask_budget(last_wait) };
         if permission < Permission::Granted {
             let overtime = self.await_retries(overtime, permission, last_wait, now);
             return Err(self.hold_back(StopReason::Budget, overtime, now));
@@ -131,9 +143,14 @@ impl Call {
     /// Goes on to the next wait of the backoff without an attempt, or into `overtime` after the last, or gives up.
     fn hold_back(&mut self, reason: StopReason, overtime: Option<Overtime>, now: Time) -> Blocked {
         self.attempt.permits.ticket.take_if(|ticket| !ticket.is_per_call());
-        match decide(Trigger::HeldBack(reason), false, || self.facts(None)) {
+        self.attempt.end_turn(&self.params, TurnEnd::Refused);
+        // A call that has kept no outcome has nothing to end with, until its deadline has come.
+        let has_no_outcome = reason == StopReason::Budget && !self.history.can_hold_back;
+        let facts =
+            self.facts(None).map(|facts| Facts { deadline: facts.deadline.filter(|_| !has_no_outcome), ..facts });
+        match decide(Trigger::HeldBack(reason), false, || facts) {
             Next::StartAfter(wait) | Next::HoldBack(wait) => {
-                self.history.extra_attempts += 1;
+                self.history.extra_attempts = self.history.extra_attempts.saturating_add(1);
                 self.history.last_backoff = OptionalDuration::new(Some(wait));
                 self.back_off(now + wait, None, now)
             }

@@ -12,9 +12,10 @@ use super::on_retry::{OnRetry, Reporter, Retrying};
 use crate::base::classify::{FailureKind, Health, Verdict};
 use crate::base::event::Event;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
-use crate::mechanism::circuit::Ticket;
+use crate::mechanism::circuit::{RETRY_AFTER_A_PROBE, Ticket, TurnEnd};
 use crate::mechanism::counters::{Counter, StopReason};
 use crate::mechanism::retry::{self, Permission};
+use crate::options::RetrySettings;
 use crate::runtime::clock::{self, OptionalDuration, Time};
 
 /// A longer hint is more likely a mistake than a plan.
@@ -91,7 +92,7 @@ impl Call {
         };
         self.report_retry(&outcome, rejection, Retrying { attempt, wait }, reject, &mut reporter);
         // The call that got the slot of a cut attempt is often a probe, beside which the retry is refused.
-        if next == Next::HoldBack(wait) || (self.history.cuts > 0 && self.history.can_hold_back) {
+        if self.history.can_hold_back && (next == Next::HoldBack(wait) || self.history.cuts > 0) {
             keeper.keep(Kept(outcome, classified));
         }
         None
@@ -185,6 +186,7 @@ impl Call {
                 if next == Next::StartAfter(wait) && self.plan().retry.is_some() {
                     self.grant_retry(wait);
                 }
+                self.spend_patience_on(wait);
             }
             Next::AwaitOthers => {
                 self.attempt.hand_in_ticket(&self.params, Health::Unknown);
@@ -217,6 +219,7 @@ impl Call {
             self.note_answer();
             self.end_nested(verdict);
             self.end_grant(true);
+            self.attempt.end_turn(&self.params, TurnEnd::Answered);
             // Other calls must not wait for the end of a probe that flows.
             if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
                 self.attempt.hand_in_ticket(&self.params, Health::Success);
@@ -236,6 +239,7 @@ impl Call {
     fn record(&mut self, classified @ Classified { verdict, rejection, .. }: Classified) {
         self.leave_fast_path();
         self.note_outcome(classified);
+        self.attempt.permits.notes.hear_from_threads(verdict.is_retryable() && self.plan().repeats());
         match rejection {
             Some(kind) if kind.is_timeout() => {
                 self.count(Counter::Timeout);
@@ -265,6 +269,8 @@ impl Call {
         if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.attempt.hand_in_ticket(&self.params, verdict.health());
         }
+        let turn_end = if verdict.health().is_answer() { TurnEnd::Answered } else { TurnEnd::Unanswered };
+        self.attempt.end_turn(&self.params, turn_end);
         match self.attempt.watch.take() {
             Some(watch) if rejection.is_some() && verdict.is_failure() => self.end_watch_unanswered(watch),
             Some(watch) => self.end_watch(watch),
@@ -296,7 +302,7 @@ impl Call {
     pub(super) fn facts(&self, hint: Option<Duration>) -> Option<Facts> {
         let (Self { params, history, .. }, now) = (self, clock::now());
         let (step, deadline) = (history.extra_attempts.saturating_add(1), params.last_moment());
-        let (max, circuit, budget_left, wait) = match (&params.plan.retry, &params.plan.hedge) {
+        let (left, circuit, budget_left, wait) = match (&params.plan.retry, &params.plan.hedge) {
             (Some(retry), _) => {
                 let wait = retry::wait(
                     retry,
@@ -304,29 +310,43 @@ impl Call {
                     history.last_backoff.get().unwrap_or_default(),
                     hint,
                     params.plan.random(),
-                );
+                )
+                .or_else(|| self.wait_for_hint(hint?, retry.jitter));
                 let can_sit_out = |left: Duration| {
                     left <= retry::least_total(retry, step).max(wait.unwrap_or_default())
                         && deadline.is_none_or(|deadline| now + left < deadline)
                 };
                 let circuit = match params.circuit().and_then(|circuit| circuit.break_left(now)) {
                     None => Gate::Admits,
+                    Some(left) if self.waits_for_break(left, now) => Gate::IsWaitedFor,
                     Some(left) if left.is_some_and(can_sit_out) => Gate::AdmitsLater,
                     Some(_) => Gate::Blocks,
                 };
-                (retry.max, circuit, self.ask_budget(Duration::ZERO) >= Permission::Granted, wait)
+                (
+                    retry.left_after(history.extra_attempts),
+                    circuit,
+                    self.ask_budget(Duration::ZERO) >= Permission::Granted,
+                    wait,
+                )
             }
             // A half-open circuit refuses calls, so a probe is never hedged.
             (_, Some(hedge)) => {
                 let admits = params.circuit().is_none_or(|circuit| circuit.refuses_nothing());
                 let budget_left = params.plan.balance().is_none_or(|balance| balance >= 1.0);
                 let wait = (!history.hinted).then_some(Duration::ZERO);
-                (hedge.max, if admits { Gate::Admits } else { Gate::Blocks }, budget_left, wait)
+                (
+                    hedge.max.saturating_sub(history.extra_attempts),
+                    if admits { Gate::Admits } else { Gate::Blocks },
+                    budget_left,
+                    wait,
+                )
             }
             (None, None) => return None,
         };
-        let attempts_left = if self.is_denied_retries() { 0 } else { max.saturating_sub(history.extra_attempts) };
-        let can_hold_back = history.can_hold_back;
+        let attempts_left = if self.is_denied_retries() { 0 } else { left };
+        // The budget never ends a call that retries for ever, so that needs no outcome to end with.
+        let is_endless = params.plan.retry.as_ref().is_some_and(RetrySettings::is_endless);
+        let can_hold_back = history.can_hold_back || is_endless;
         Some(Facts { attempts_left, repeat: self.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
     }
 
@@ -340,7 +360,7 @@ impl Call {
     }
 
     pub(super) fn next_attempt(&mut self, wait: Duration) -> Attempt {
-        self.history.extra_attempts += 1;
+        self.history.extra_attempts = self.history.extra_attempts.saturating_add(1);
         let earlier = if self.plan().hedge.is_some() { self.history.extra_attempts } else { self.attempt.number };
         let mut next = Attempt::new(earlier.saturating_add(1), State::Planned(clock::now() + wait));
         next.permits.notes.nested = self.attempt.permits.notes.nested.for_next_attempt();
@@ -350,6 +370,7 @@ impl Call {
     /// Ends a call whose retry was held back and never ran, with the outcome that it has kept.
     fn finish_with_earlier(&mut self, classified: Classified) {
         self.end_grant(false);
+        self.attempt.end_turn(&self.params, TurnEnd::Unanswered);
         if !self.attempt.permits.ticket.is_some_and(Ticket::is_per_call) {
             self.attempt.hand_in_ticket(&self.params, Health::Unknown);
         }
@@ -404,7 +425,9 @@ impl Call {
             is_excused: attempt.is_excused,
             last_error: history.last_error.clone(),
         };
-        Rejection::of_call(kind, self.plan().name_behind(kind).clone(), attempt.retry_after.get(), circumstances)
+        let retry_after =
+            attempt.retry_after.get().or((kind == RejectionKind::CircuitOpen).then_some(RETRY_AFTER_A_PROBE));
+        Rejection::of_call(kind, self.plan().name_behind(kind).clone(), retry_after, circumstances)
     }
 
     /// Ends a call that is dropped before its end.
@@ -420,6 +443,7 @@ impl Call {
             _ => {
                 self.leave_fast_path();
                 self.end_grant(false);
+                self.give_up_waiting();
                 self.leave_circuit();
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
                 self.history.attempts_run = self.history.attempts_run.saturating_add(attempt.has_started().into());
@@ -440,6 +464,7 @@ impl Call {
         }
         attempt.watch.take().into_iter().for_each(|watch| self.end_watch(watch));
         attempt.leave_queue(&self.params);
+        attempt.end_turn(&self.params, TurnEnd::Unanswered);
         attempt.hand_in_ticket(&self.params, Health::Unknown);
         attempt.release(&self.params, None);
     }

@@ -71,6 +71,17 @@ impl Call {
         false
     }
 
+    /// Patient calls may wait for this attempt's slot with no new call coming by, so it rings the alarms itself. Returns
+    /// when to do so again: each second at first, and less often as it ages.
+    #[inline]
+    pub(super) fn ring_for_waiters(&self) -> Option<Time> {
+        self.plan().policy.patience.and(self.attempt.permits.slot)?;
+        let (since, now) = (self.attempt.watch?.since, clock::soon());
+        self.lazy_alarms().ring_due(now);
+        let seconds = now.since(since).as_secs() + 1;
+        Some(since + Duration::from_secs(seconds.next_multiple_of((seconds / 16).next_power_of_two())))
+    }
+
     fn look_again(&mut self, waker: &Waker) -> bool {
         let Some(mut watch) = self.attempt.watch else { return false };
         let has_rung = self.lazy_alarms().has_rung(watch.alarm, Some(waker));
@@ -109,9 +120,11 @@ impl Call {
     }
 
     pub(super) fn caller(&self) -> Caller {
-        let Some(circuit) = self.params.circuit() else { return Caller::default() };
+        let Some(circuit) = self.params.circuit() else {
+            return Caller { standing: self.standing(), ..Caller::default() };
+        };
         let is_down = !circuit.refuses_nothing() && circuit.state() != CircuitState::Closed;
-        Caller { circuit: NonZeroUsize::new(std::ptr::from_ref(circuit).addr()), is_down }
+        Caller { standing: self.standing(), circuit: NonZeroUsize::new(std::ptr::from_ref(circuit).addr()), is_down }
     }
 
     fn list(&self, started: Time) -> Option<NonZeroU32> {
@@ -127,10 +140,11 @@ impl Call {
         // It is no longer about to go, so it must not keep other retries from the budget.
         self.end_grant(false);
         let until = now + RERUN_WAIT;
-        if self.history.rerun_waits == MOST_RERUN_WAITS || self.params.last_moment().is_some_and(|last| until >= last) {
+        let has_waited_enough = self.history.rerun_waits >= MOST_RERUN_WAITS && !self.is_patient_for_ever();
+        if has_waited_enough || self.params.last_moment().is_some_and(|last| until >= last) {
             return Err(self.refuse(RejectionKind::BulkheadFull, None));
         }
-        self.history.rerun_waits += 1;
+        self.history.rerun_waits = self.history.rerun_waits.saturating_add(1);
         Err(self.back_off(until, None, now))
     }
 
@@ -143,7 +157,7 @@ impl Call {
     }
 
     fn may_retry(&self) -> bool {
-        self.has_retries_left() && self.repeat() == Repeat::Always
+        self.has_retries_left() && self.repeat() == Repeat::Always && !self.attempt.permits.notes.has_threads()
     }
 
     fn limits(&self) -> Limits {

@@ -211,7 +211,7 @@ impl Watchdog {
     }
 
     fn set_alarm(self: &Arc<Self>, time: Time) {
-        let mut alarm = Alarm::set(time, &self.clone().into());
+        let mut alarm = Some(Alarm::set(time, &self.clone().into()));
         // An alarm that is due rings at once, and may have been replaced already.
         let mut watched = self.lock();
         if watched.due == Some(time) {

@@ -84,7 +84,7 @@ impl<T> Future for Task<T> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let (output, nested) = ready!(Pin::new(&mut self.handle).poll(cx))?;
-        nested.report_task(self.start, |notes| self.parent.is_some() && notes.lent_as == self.parent);
+        nested.report_task(self.start, true, |notes| self.parent.is_some() && notes.lent_as == self.parent);
         Poll::Ready(Ok(output))
     }
 }

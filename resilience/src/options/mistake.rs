@@ -85,6 +85,8 @@ impl Message {
             Kind::Factor => self.push("a finite number of at least 1"),
             Kind::Duration => self.push(r#"a duration above 0 with its unit, such as "250ms", "1.5s" or "2m""#),
             Kind::DurationOrZero => self.push(r#"a duration with its unit, such as "0s", "250ms" or "2m""#),
+            Kind::CountOrForever => self.push("a whole number from 0 to ").number(u32::MAX).push(r#", or "forever""#),
+            Kind::DurationOrForever => self.push(r#"a duration above 0 with its unit, such as "10m", or "forever""#),
             Kind::Flag => self.push("true or false"),
             Kind::Choice(words) => self.list(words, "\""),
             Kind::Name => {

@@ -5,6 +5,7 @@
 //! which each mechanism's typed settings are read.
 
 mod check;
+mod compact;
 mod define;
 mod input;
 mod mistake;
@@ -15,6 +16,7 @@ mod table;
 mod value;
 
 pub use check::{Entry, Finding, check_attribute};
+pub(crate) use compact::CompactRetry;
 pub(crate) use define::{doc_link, off_doc};
 pub use input::{Input, constant};
 pub(crate) use mistake::Mistake;
@@ -28,7 +30,7 @@ pub(crate) use name::name_mistake;
 pub use set::Origin;
 pub(crate) use set::{Conflict, Contradiction, Options, Setting};
 #[cfg(feature = "config")]
-pub(crate) use spec::Kind;
+pub(crate) use spec::{FOREVER, Kind};
 pub(crate) use spec::{Group, Key};
 pub use table::*;
 pub(crate) use value::Value;

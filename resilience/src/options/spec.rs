@@ -166,21 +166,40 @@ pub(crate) enum Initial {
     Required,
 }
 
+pub(crate) const FOREVER: &str = "forever";
+
 /// The values that an option accepts.
 #[derive(Clone, Copy)]
 pub(crate) enum Kind {
-    Count { min: u32, max: u32 },
+    Count {
+        min: u32,
+        max: u32,
+    },
     Ratio,
     Fraction,
     Factor,
     Duration,
     DurationOrZero,
+    /// Or [`FOREVER`].
+    CountOrForever,
+    DurationOrForever,
     Flag,
     Choice(&'static [&'static str]),
     Name,
     Statuses,
     Methods,
     Header,
+}
+
+impl Kind {
+    /// The words among its values.
+    pub(super) fn words(self) -> &'static [&'static str] {
+        match self {
+            Self::Choice(words) => words,
+            Self::CountOrForever | Self::DurationOrForever => &[FOREVER],
+            _ => &[],
+        }
+    }
 }
 
 impl Spec {
@@ -198,10 +217,14 @@ impl Spec {
         match (self.kind, input) {
             (_, Input::Flag(false)) if self.can_be_off() => true,
             (Kind::Count { min, max }, _) => number >= min as f64 && number <= max as f64 && number.fract() == 0.0,
+            (Kind::CountOrForever | Kind::DurationOrForever, Input::Text(text, None)) => same(text, FOREVER),
+            (Kind::CountOrForever, _) => number >= 0.0 && number <= u32::MAX as f64 && number.fract() == 0.0,
             (Kind::Ratio, _) => number > 0.0 && number <= 1.0,
             (Kind::Fraction, _) => number >= 0.0 && number <= 1.0,
             (Kind::Factor, _) => number >= 1.0 && number.is_finite(),
-            (Kind::Duration, Input::Duration(span) | Input::Text(_, Some(span))) => !span.is_zero(),
+            (Kind::Duration | Kind::DurationOrForever, Input::Duration(span) | Input::Text(_, Some(span))) => {
+                !span.is_zero()
+            }
             (Kind::DurationOrZero, Input::Duration(_) | Input::Text(_, Some(_))) => true,
             (Kind::Flag, Input::Flag(_)) => true,
             (Kind::Choice(words), Input::Text(text, _)) => any!(word in words => same(word, text)),

@@ -7,7 +7,7 @@ use super::define::{choice, doc_link, from_names, group, off_doc};
 use super::input::{Constant, Input, Name, OptionType, OrOff};
 use super::set::Options;
 use super::spec::Initial::{self, Auto, Derived, Is, Off, On, Required, Unset};
-use super::spec::{Group, Key, Kind, Spec};
+use super::spec::{FOREVER, Group, Key, Kind, Spec};
 use super::value::{FromValue, Value};
 
 const COUNT: Kind = Kind::Count { min: 1, max: u32::MAX };
@@ -28,6 +28,9 @@ group! {
         timeout() or no_timeout -> Option<Duration>, Kind::Duration, Off;
         /// The limit on the whole call: queues, attempts and backoff.
         deadline() or no_deadline -> Option<Duration>, Kind::Duration, Off;
+        /// How long a call may wait, in all, where it would be refused: for the circuit, tokens, a slot or a server's
+        /// hint. It may be "forever".
+        patience() or no_patience -> Option<Duration>, Kind::DurationOrForever, Off;
         /// The bound on the states that `key` creates. Default: 10,000.
         max_keys() -> u32, COUNT, Is(Input::Whole(10_000));
         /// A policy whose options and states this one starts from.
@@ -113,8 +116,8 @@ group! {
     /// ```
     pub struct Retry;
     Retry => RetrySettings {
-        /// Retries after the first attempt: 3 means up to 4 runs. Default: 3.
-        max(u32) -> u32, COUNT_OR_ZERO, Is(Input::Whole(3));
+        /// Retries after the first attempt: 3 means up to 4 runs. It may be "forever". Default: 3.
+        max(u32) -> u32, Kind::CountOrForever, Is(Input::Whole(3));
         /// How the wait grows. Default: exp.
         backoff(Backoff) -> Backoff, Backoff::KIND, Backoff::DEFAULT;
         /// The first wait. Default: 100ms.
@@ -130,6 +133,30 @@ group! {
         /// With `false`, retries only failures known not to have reached the dependency, and calls around it are not
         /// repeated once it has. A `true` in the call's own code vouches for the unsafe calls in its body. Default: true.
         idempotent(bool) -> bool, Kind::Flag, Is(Input::Flag(true));
+    }
+}
+
+impl Retry {
+    /// Retries until an attempt succeeds or fails for good, as `max = "forever"` does.
+    pub const fn forever(mut self) -> Self {
+        self.rows[const { Group::Retry.key("max").row }] = Some(Input::Text(FOREVER, None));
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn rows(&self) -> &[Option<Input<'static>>; RetrySettings::ROWS.len()] {
+        &self.rows
+    }
+}
+
+impl RetrySettings {
+    pub(crate) fn is_endless(&self) -> bool {
+        self.max == u32::MAX
+    }
+
+    /// How many more retries `max` allows.
+    pub(crate) fn left_after(&self, retries: u32) -> u32 {
+        if self.is_endless() { self.max } else { self.max.saturating_sub(retries) }
     }
 }
 

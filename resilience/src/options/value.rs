@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::input::Input;
-use super::spec::Kind;
+use super::spec::{FOREVER, Kind};
 
 /// An option's value. Two ways to write one value, such as `1` and `1.0`, are equal.
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +13,8 @@ pub(crate) enum Value {
     Count(u32),
     Number(f64),
     Duration(Duration),
+    /// It reads as the greatest count or duration.
+    Forever,
     /// `false` also stands for an option that is off.
     Flag(bool),
     Text(Arc<str>),
@@ -30,13 +32,14 @@ impl Value {
         }
         match (kind, input) {
             (_, Input::Flag(flag)) => Self::Flag(flag),
-            (Kind::Count { .. }, Input::Whole(whole)) => Self::Count(whole as u32),
-            (Kind::Count { .. }, Input::Number(number)) => Self::Count(number as u32),
+            (Kind::CountOrForever | Kind::DurationOrForever, Input::Text(_, None))
+            | (Kind::DurationOrForever, Input::Duration(Duration::MAX)) => Self::Forever,
+            (Kind::Count { .. } | Kind::CountOrForever, Input::Whole(whole)) => Self::Count(whole as u32),
+            (Kind::Count { .. } | Kind::CountOrForever, Input::Number(number)) => Self::Count(number as u32),
             (_, Input::Whole(whole)) => Self::Number(whole as f64),
             (_, Input::Number(number)) => Self::Number(number),
-            (Kind::Duration | Kind::DurationOrZero, Input::Text(_, Some(span))) | (_, Input::Duration(span)) => {
-                Self::Duration(span)
-            }
+            (Kind::Duration | Kind::DurationOrZero | Kind::DurationOrForever, Input::Text(_, Some(span)))
+            | (_, Input::Duration(span)) => Self::Duration(span),
             (_, Input::Text(text, _)) => Self::Text(text.into()),
             (Kind::Statuses, Input::Wholes(codes)) => Self::Statuses(set(codes.iter().copied())),
             (Kind::Methods, Input::Words(words)) => Self::Methods(set(words.iter().map(|word| word.to_uppercase()))),
@@ -58,6 +61,7 @@ impl fmt::Display for Value {
             Self::Count(count) => write!(f, "{count}"),
             Self::Number(number) => write!(f, "{number:?}"),
             Self::Duration(span) => write!(f, "\"{}\"", humantime::format_duration(*span)),
+            Self::Forever => write!(f, "{FOREVER:?}"),
             Self::Flag(flag) => write!(f, "{flag}"),
             Self::Text(text) => write!(f, "{text:?}"),
             Self::Statuses(codes) => write!(f, "{codes:?}"),
@@ -78,19 +82,23 @@ impl<T: FromValue> FromValue for Option<T> {
 }
 
 macro_rules! from_value {
-    ($($variant:ident: $type:ty,)*) => {$(
+    ($($variant:ident: $type:ty $(| $forever:expr)?,)*) => {$(
         impl FromValue for $type {
             fn from_value(value: Option<&Value>) -> Option<Self> {
-                if let Value::$variant(value) = value? { Some(Clone::clone(value)) } else { None }
+                match value? {
+                    Value::$variant(value) => Some(Clone::clone(value)),
+                    $(Value::Forever => Some($forever),)?
+                    _ => None,
+                }
             }
         }
     )*};
 }
 
 from_value! {
-    Count: u32,
+    Count: u32 | u32::MAX,
     Number: f64,
-    Duration: Duration,
+    Duration: Duration | Duration::MAX,
     Flag: bool,
     Text: Arc<str>,
     Statuses: Arc<[u16]>,

@@ -67,6 +67,29 @@ impl CircuitHandle {
         self.0.unkeyed.state()
     }
 
+    /// Waits while the circuit refuses calls, for a consumer that should stop taking jobs. It returns once the circuit has
+    /// closed or a probe is due, since only a call can show that the dependency is back.
+    ///
+    /// ```
+    /// # async fn next_job() -> Option<u32> { None }
+    /// # async fn deliver(_: u32) {}
+    /// # #[tokio::main] async fn main() {
+    /// # resilience::Policy::builder("mail").circuit("mail").build().unwrap();
+    /// let mail = resilience::registry().circuit("mail").unwrap();
+    /// loop {
+    ///     mail.ready().await;
+    ///     let Some(job) = next_job().await else { break };
+    ///     deliver(job).await;
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// It reserves nothing, so the call that follows may still be refused unless it has `patience`. It looks at the
+    /// circuit that calls without a key meet.
+    pub async fn ready(&self) {
+        self.0.unkeyed.ready().await;
+    }
+
     /// Whether it is in step with the fleet, so that a force or a reset reaches every instance now. One that is given
     /// while it is not holds here at once, and everywhere when Redis is back. `None` unless the circuit is `shared`.
     pub fn in_sync(&self) -> Option<bool> {

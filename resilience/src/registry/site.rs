@@ -23,6 +23,8 @@ pub struct Abilities {
     pub reject: bool,
     /// It gives each call a key.
     pub key: bool,
+    /// It is async, so a timeout can end its body.
+    pub cut_short: bool,
 }
 
 /// The `static` in each annotated function.
@@ -227,7 +229,14 @@ impl Function {
                 );
             }
         }
-        if !abilities.reject {
+        const TIMEOUT: Key = Group::Policy.key("timeout");
+        if let Some(set) = own.get(TIMEOUT).filter(|set| set.value != Value::Flag(false))
+            && !abilities.cut_short
+            && self.options.is_some()
+        {
+            const REASON: &str = "it blocks, and cannot be cut short. Make it async, with `resilience::spawn_blocking`";
+            refuse(Group::Policy, Some(TIMEOUT), &set.origin, REASON);
+        } else if !abilities.reject {
             const REASON: &str = "it cannot return a `Rejection`. Add `circuit` or `timeout` to its attribute";
             for group in Group::STATES {
                 own.group(group).into_iter().for_each(|origin| refuse(group, None, origin, REASON));

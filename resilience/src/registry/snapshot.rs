@@ -92,6 +92,8 @@ pub struct PolicySnapshot {
     pub failures: Vec<(&'static str, u64)>,
     /// What has failed in the last 30 s.
     pub recent_failures: RecentFailures,
+    /// The calls that are waiting with `patience`, for anything. No bulkhead or rate limit counts them as `queued`.
+    pub patient_waiters: u64,
     /// The balance of the retry or hedge budget, if there is one.
     pub budget: Option<f64>,
     /// How long its calls took, after [`Registry::measure_latency`].
@@ -298,6 +300,7 @@ impl PolicySnapshot {
             fallbacks: totals.get(Counter::Fallback),
             failures: plan.policy_state.failures.totals(),
             recent_failures: plan.policy_state.failures.recent(clock::now(), &plan.policy_state.context.switches),
+            patient_waiters: plan.policy_state.patient_waiters.load(Ordering::Relaxed),
             budget: plan.balance(),
             latency: plan.policy_state.latency.get().map(|histogram| histogram.read()),
             totals,

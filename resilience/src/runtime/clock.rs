@@ -106,7 +106,25 @@ static EPOCH: Lazy<(Time, Instant)> = Lazy::new(|| (system::epoch(), std::time::
 /// The time.
 #[inline]
 pub(crate) fn now() -> Time {
-    if may_be_paused() { Time::of(Instant::now()) } else { system::now() }
+    if may_be_paused() { pausable_now() } else { system::now() }
+}
+
+thread_local! {
+    /// The time to which this thread has slept, while its runtime's clock was paused.
+    static SLEPT_UNTIL: Cell<Option<(runtime::Id, Time)>> = const { Cell::new(None) };
+}
+
+fn pausable_now() -> Time {
+    let is_current = |id| Handle::try_current().is_ok_and(|runtime| runtime.id() == id);
+    let now = Time::of(Instant::now());
+    SLEPT_UNTIL.get().filter(|(id, slept)| now < *slept && is_current(*id)).map_or(now, |(_, slept)| slept)
+}
+
+/// This thread has slept until `time`. A paused clock does not move for blocking code, whose wait would never end.
+pub(crate) fn catch_up(time: Time) {
+    if now() < time {
+        SLEPT_UNTIL.set(Handle::try_current().ok().map(|runtime| (runtime.id(), time)));
+    }
 }
 
 /// This much from now. Without a span it does not read the clock.
@@ -124,7 +142,7 @@ pub(crate) fn earliest(one: Option<Time>, other: Option<Time>) -> Option<Time> {
 /// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.
 #[inline]
 pub(crate) fn soon() -> Time {
-    if may_be_paused() { Time::of(Instant::now()) } else { system::soon() }
+    if may_be_paused() { pausable_now() } else { system::soon() }
 }
 
 /// Only a current-thread runtime can be paused, and only if some crate in the build asks for tokio's `test-util`.

@@ -47,6 +47,26 @@ async fn a_task_may_await_a_borrowing_call_with_a_boxed_error_and_a_fallback() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_task_may_join_calls_whose_results_have_lifetimes_with_any_hook() {
+    type Boxed = Box<dyn std::error::Error + Send + Sync>;
+    async fn echo(text: &str) -> Result<&str, Boxed> {
+        Ok(text)
+    }
+    let (policy, text) = (policy(), "abc".to_owned());
+    let task = tokio::spawn(async move {
+        let echoes = tokio::try_join!(
+            policy.run(|| echo(&text)),
+            policy.run(|| async { echo(&text).await }).classify(|_| Verdict::success()),
+            policy.run(|| echo(&text)).on_reject(|rejection| rejection.into()),
+            policy.run(|| echo(&text)).on_retry(|_, _| ()),
+            policy.run(|| echo(&text)).fallback(|_| async { Ok("") }),
+        );
+        <[&str; 5]>::from(echoes.unwrap()).concat()
+    });
+    assert_eq!(task.await.unwrap(), "abc".repeat(5));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_task_may_join_streams_that_borrow() {
     async fn words(text: &str) -> Result<impl Stream<Item = Result<&str, Fault>>, Fault> {
         Ok(stream::iter(Vec::from_iter(text.split(' ').map(Ok))))

@@ -2,6 +2,7 @@
 //! HTTP has a suite of its own.
 
 mod adaptive;
+mod blocking;
 mod borrowing;
 mod bulkhead;
 mod chaos;
@@ -9,8 +10,10 @@ mod circuit;
 mod classify;
 mod deadlines;
 mod events;
+mod executors;
 mod fallback;
 mod hedge;
+mod inline;
 mod keys;
 mod local_set;
 mod manual;
@@ -18,6 +21,7 @@ mod mark;
 mod nesting;
 mod on_retry;
 mod options;
+mod patience;
 mod rate_limit;
 mod rejections;
 mod retry;

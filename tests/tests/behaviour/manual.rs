@@ -9,7 +9,7 @@ fn options() -> Vec<(String, &'static str)> {
     for line in TABLE.lines().map(str::trim) {
         if let Some((name, _)) = line.split_once(" => ").filter(|_| line.ends_with("Settings {")) {
             group = name.to_lowercase();
-        } else if let Some((name, _)) = line.split_once('(').filter(|(name, _)| !name.contains(' '))
+        } else if let Some((name, _)) = line.split_once('(').filter(|(name, _)| !name.contains(' ') && *name != "pub")
             && line.contains(" -> ")
         {
             options.push((group.clone(), name));

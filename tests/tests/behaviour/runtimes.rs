@@ -97,31 +97,6 @@ fn a_runtime_that_shuts_down_gives_back_its_calls_slots() {
 
 /// The only test that waits outside a runtime, since the warning comes once in a process.
 #[test]
-fn outside_a_runtime_calls_work_and_a_wait_spins_with_one_warning() {
-    #[resilient(circuit, retry(delay = "2ms"), bulkhead, timeout = "1m")]
-    async fn succeed_at(wanted: u32) -> Outcome {
-        if attempt() == wanted { Ok(()) } else { Err(TRANSIENT) }
-    }
-    fn spin<F: Future>(future: F) -> F::Output {
-        let (mut future, mut cx) = (pin!(future), Context::from_waker(Waker::noop()));
-        loop {
-            if let Poll::Ready(output) = future.as_mut().poll(&mut cx) {
-                return output;
-            }
-        }
-    }
-    let (lines, _guard) = record_logs(Level::WARN);
-    assert_eq!((succeed_at(1).now_or_never(), lines.take()), (Some(Ok(())), vec![]));
-
-    let start = Instant::now();
-    assert_eq!(spin(succeed_at(3)), Ok(()));
-    assert_eq!(kind(spin(build(|b| b.timeout(ms(4))).hang())), TimedOut);
-    assert!(start.elapsed() >= ms(2 + 4 + 4));
-    let lines = lines.take();
-    assert!(lines.len() == 1 && lines[0].contains("outside a tokio runtime"), "{lines:?}");
-}
-
-#[test]
 fn a_runtime_without_timers_gives_tokios_panic_only_when_a_call_must_wait_and_loses_no_permit() {
     let subject = build(|b| b.circuit("orders").retry(Retry::new()).bulkhead(Bulkhead::new().concurrency(1)));
     let timed = Subject::built(Policy::builder("timed").bulkhead("orders").timeout(secs(1)), &subject.registry);

@@ -68,3 +68,20 @@ async fn neither_outcomes_nor_rebuilds_leave_memory_behind() {
     let (warm_up, long_run) = (measure(|| churn(200)), measure(|| churn(1_000)));
     assert!(long_run.bytes_current < warm_up.bytes_current / 4, "{warm_up:?} then {long_run:?}");
 }
+
+#[test]
+fn inline_retries_and_blocking_calls_allocate_nothing() {
+    #[resilient(circuit, retry, bulkhead, patience = "forever")]
+    fn plain() -> Outcome {
+        Ok(())
+    }
+    let policy = Policy::builder("sdk").circuit("sdk").retry(Retry::new()).build_in(Registry::new()).unwrap();
+    let counts = [
+        allocations(|| Retry::new().max(5).run(|| ready(Ok(()))).when(|_| true)),
+        allocations(|| Retry::new().run_with((), |state| ready((Ok(()), state)))),
+        allocations(|| ready(Retry::new().blocking(|| Ok(())).call())),
+        allocations(|| ready(plain())),
+        allocations(|| ready(policy.blocking(|| Ok(())).call())),
+    ];
+    assert_eq!(counts, [0; 5]);
+}

@@ -24,6 +24,7 @@ mod functions {
     cases! {
         timeout: [timeout = "1s"], "timeout = '1s'";
         deadline: [deadline = "1s"], "deadline = '1s'";
+        patience: [patience = "1s"], "patience = '1s'";
         max_keys: [max_keys = 5], "max_keys = 5";
         extends: [extends = "rejecting.parent"], "extends = 'rejecting.parent'";
         circuit: [circuit], "circuit = true";

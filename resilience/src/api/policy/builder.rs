@@ -92,6 +92,16 @@ impl PolicyBuilder {
         self.with("deadline", Input::Duration(deadline))
     }
 
+    /// Lets a call wait this long, in all, where it would be refused: for the circuit, for tokens, for a slot, or for a
+    /// server's hint beyond `max_delay`. [`Duration::MAX`] is for ever.
+    ///
+    /// The wait holds nothing, and uses no attempt, no budget and no place in a bulkhead's `queue`. It stands behind calls
+    /// that have no patience, and ends at the `deadline`. When a circuit closes, one waiter goes, and each answer lets two
+    /// more follow. If no answer comes, one more goes each second.
+    pub fn patience(self, patience: Duration) -> Self {
+        self.with("patience", Input::Duration(patience))
+    }
+
     policy_off_setters!();
 
     /// Bounds the states that keys create. Default: 10,000.

@@ -1,14 +1,17 @@
 //! Policies at run time: build one, and run calls and streams under it.
 
+mod blocking;
 mod builder;
-mod hooks;
+pub(super) mod hooks;
 mod run;
+pub(super) mod stored;
 mod stream;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+pub use blocking::Blocking;
 pub use builder::PolicyBuilder;
 pub use hooks::{ByClassify, ByFrom, NoFallback, Once, WithFallback};
 #[cfg(feature = "tower")]
@@ -80,6 +83,25 @@ impl Policy {
         let mut call = self.plans.call();
         call.limit_repeats(Repeat::Never);
         Run::new(Attempts::new(call, Some(future)), Once(PhantomData))
+    }
+
+    /// As [`run`](Self::run), for code that blocks. It needs no runtime, and shares its circuit and limits with async calls.
+    ///
+    /// ```
+    /// use resilience::{Bulkhead, Policy, Retry};
+    ///
+    /// # fn quote(id: u64) -> std::io::Result<u64> { Ok(id) }
+    /// let policy = Policy::builder("vendor").retry(Retry::new()).bulkhead(Bulkhead::new().concurrency(4)).build()?;
+    /// assert_eq!(policy.blocking(|| quote(7)).key("acme").call()?, 7);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// Waits park the thread, so do not call it from async code. Nothing can cut `operation` short or run beside it: a
+    /// `timeout` only shows in [`remaining`](crate::remaining), a `deadline` bounds the waits, a hedge starts only after a
+    /// failure, and the circuit does not notice a hang. For those, use [`spawn_blocking`](crate::spawn_blocking).
+    #[inline(always)]
+    pub fn blocking<F: FnMut() -> Result<T, E>, T, E>(&self, operation: F) -> Blocking<F> {
+        Blocking::new(self.plans.call_of_body(), operation)
     }
 
     /// Runs a stream that `open` opens. Attempts are retried until the first item and never after. The slot and the

@@ -7,6 +7,7 @@ use std::time::Duration;
 use pin_project_lite::pin_project;
 
 use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
+use super::stored::{FallingBack, Hook, WithClassify, WithOnReject, WithOnRetry};
 use crate::base::classify::Verdict;
 use crate::base::key::AsKey;
 use crate::base::rejection::Rejection;
@@ -31,19 +32,26 @@ pin_project! {
     /// assert_eq!(stock, Ok(0));
     /// # }
     /// ```
+    ///
+    /// If a task that joins calls is refused with "`Classify` is not general enough", the operation is an `async` block
+    /// whose error is a `Box<dyn Error>`. Make the block an `async fn`, or write `async { policy.run(..).await }`.
     #[must_use = "a call does nothing until it is awaited"]
     pub struct Run<F, C = ByClassify, R = ByFrom, H = NoFallback, N = NoHook>
     where
         F: Operation,
+        C: Hook,
+        R: Hook,
+        H: Hook,
+        N: Hook,
     {
         #[pin]
         attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>,
         operation: F,
-        classify: C,
-        reject: R,
-        on_retry: N,
+        classify: C::Stored<F::Value, F::Error>,
+        reject: R::Stored<F::Value, F::Error>,
+        on_retry: N::Stored<F::Value, F::Error>,
         #[pin]
-        fallback: H,
+        fallback: H::Stored<F::Value, F::Error>,
     }
 }
 
@@ -54,7 +62,7 @@ impl<F: Operation> Run<F> {
     }
 }
 
-impl<F, T, E, C, R, H, N> Run<F, C, R, H, N>
+impl<F, T, E, C: Hook, R: Hook, H: Hook, N: Hook> Run<F, C, R, H, N>
 where
     F: Operation<Value = T, Error = E>,
 {
@@ -85,14 +93,16 @@ where
 
     /// Judges each result, `Ok` ones included, in place of the error's [`Classify`](crate::Classify).
     #[inline]
-    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, G, R, H, N> {
+    pub fn classify<G: FnMut(&Result<T, E>) -> Verdict>(self, classify: G) -> Run<F, WithClassify<G>, R, H, N> {
+        let classify = WithClassify::store(classify);
         let Self { attempts, operation, reject, fallback, on_retry, .. } = self;
         Run { attempts, operation, classify, reject, on_retry, fallback }
     }
 
     /// Makes the error of a call that is refused or cut short, in place of `From<Rejection>`.
     #[inline]
-    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, G, H, N> {
+    pub fn on_reject<G: FnMut(Rejection) -> E>(self, reject: G) -> Run<F, C, WithOnReject<G>, H, N> {
+        let reject = WithOnReject::store::<T, E>(reject);
         let Self { attempts, operation, classify, fallback, on_retry, .. } = self;
         Run { attempts, operation, classify, reject, on_retry, fallback }
     }
@@ -107,14 +117,15 @@ where
     /// # Ok(()) }
     /// ```
     #[inline]
-    pub fn on_retry<G: FnMut(&E, Retrying)>(self, on_retry: G) -> Run<F, C, R, H, G> {
+    pub fn on_retry<G: FnMut(&E, Retrying)>(self, on_retry: G) -> Run<F, C, R, H, WithOnRetry<G>> {
+        let on_retry = WithOnRetry::store::<T, E>(on_retry);
         let Self { attempts, operation, classify, reject, fallback, .. } = self;
         Run { attempts, operation, classify, reject, on_retry, fallback }
     }
 
     /// Runs once, last, on a rejection or on any error that is not permanent. It may return the error that it is given.
     #[inline]
-    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, WithFallback<G, GFut, T, E>, N>
+    pub fn fallback<G, GFut>(self, fallback: G) -> Run<F, C, R, FallingBack<G, GFut>, N>
     where
         G: FnOnce(E) -> GFut,
         GFut: Future<Output = Result<T, E>>,
@@ -128,10 +139,10 @@ where
 impl<F, T, E, C, R, H, N> Future for Run<F, C, R, H, N>
 where
     F: Operation<Value = T, Error = E>,
-    C: Classifier<T, E>,
-    R: Rejecter<E>,
-    N: OnRetry<E>,
-    H: Fallback<T, E>,
+    C: Hook<Stored<T, E>: Classifier<T, E>>,
+    R: Hook<Stored<T, E>: Rejecter<E>>,
+    N: Hook<Stored<T, E>: OnRetry<E>>,
+    H: Hook<Stored<T, E>: Fallback<T, E>>,
 {
     type Output = Result<T, E>;
 
@@ -146,7 +157,7 @@ where
             || this.operation.start(),
             |result| this.classify.classify(result),
             |rejection| this.reject.reject(rejection),
-            Reporter { describe: C::describe, on_retry: this.on_retry },
+            Reporter { describe: <C::Stored<T, E>>::describe, on_retry: this.on_retry },
         ));
         this.fallback.finish(ended, cx)
     }

@@ -23,7 +23,7 @@ pub(crate) use stalled::{OLD_AFTER, StallId};
 
 use crate::mechanism::keyed::State;
 use crate::options::{BulkheadSettings, Options};
-use crate::runtime::clock::{self, Time};
+use crate::runtime::clock::Time;
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{
     AtomicU64, Deferred, HasQueue, Ordering, Queue, QueueLock, Stripe, StripeSet, Striped, WaiterId, Wakers,
@@ -52,7 +52,7 @@ impl HasQueue for Locked {
 
 pub(crate) enum Acquired {
     Slot(Slot),
-    /// With the longest that it may wait.
+    /// With the longest that it may wait before it needs patience.
     Queued(WaiterId, Duration),
     Full,
 }
@@ -90,12 +90,7 @@ impl ConcurrencyLimiter {
                 return Acquired::Slot(slot);
             }
             let place = waker.and_then(|waker| locked.table.enqueue(lender, caller, waker, wakers));
-            if let Some(stalled) = &mut locked.table.stalled
-                && stalled.note_blocked(locked.table.taken, clock::soon())
-            {
-                let bulkhead = stalled.name.clone();
-                later.push(move || tracing::warn!(?bulkhead, "bulkhead is full of old attempts; set a `timeout`"));
-            }
+            locked.table.note_if_stuck(&mut later);
             place.map_or(Acquired::Full, |(id, max_wait)| Acquired::Queued(id, max_wait))
         })
     }
@@ -131,9 +126,13 @@ impl ConcurrencyLimiter {
 
     /// With a waker, the stalled attempt may be cut short, and this says whether it has been.
     pub fn offer(&self, id: StallId, caller: Caller, waker: Option<&Waker>) -> bool {
+        let mut later = Deferred::default();
         self.update(&mut Wakers::default(), |Locked { table, .. }, wakers| {
             let is_cut = table.stalled.as_mut().is_some_and(|stalled| stalled.offer(id, waker, wakers));
             table.cut_stalled(table.wanted_from(caller), wakers);
+            if table.has_patient_waiters() {
+                table.note_if_stuck(&mut later);
+            }
             is_cut
         })
     }
@@ -201,7 +200,7 @@ impl ConcurrencyLimiter {
         self.reclaim(locked);
         let table = &locked.table;
         let is_stuck = table.stalled.as_ref().is_some_and(|stalled| stalled.is_stuck);
-        Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.len() as u64, is_stuck }
+        Status { limit: table.limit(), in_flight: table.taken, queued: table.queue.queued() as u64, is_stuck }
     }
 }
 

@@ -11,7 +11,7 @@ use super::adaptive::{Adaptive, Measurement};
 use super::stalled::Stalled;
 use crate::options::BulkheadSettings;
 use crate::runtime::clock;
-use crate::runtime::sync::{Queue, Rank, WaiterId, Wakers};
+use crate::runtime::sync::{Deferred, Queue, Rank, Standing, WaiterId, Wakers};
 
 /// Names an attempt that lends its slot to the calls nested in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,9 +40,10 @@ impl Slot {
     }
 }
 
-/// What a bulkhead knows of an attempt's circuit.
+/// What a bulkhead knows of an attempt.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Caller {
+    pub standing: Standing,
     /// Tells one circuit from another.
     pub circuit: Option<NonZeroUsize>,
     /// It admits only probes. So it would refuse those who queued earlier, if their turn came now.
@@ -162,7 +163,7 @@ impl SlotTable {
         self.serve(wakers);
     }
 
-    /// A place in the queue, if it has room, and the longest wait.
+    /// A place in the queue, if it has room or the caller is patient, and the longest wait that takes no patience.
     pub fn enqueue(
         &mut self,
         lender: Option<LenderId>,
@@ -176,16 +177,19 @@ impl SlotTable {
         let has_cut = self.cut_stalled(self.queue.asleep() + 1, wakers);
         let max_wait = if has_cut { max_wait.max(HANDOVER) } else { max_wait };
         let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
-        if !has_cut && (self.queue.asleep() >= room as usize || max_wait.is_zero()) {
+        let is_patient = caller.standing.patience.is_some();
+        let rivals = self.queue.asleep_of(|rank| is_patient || !rank.is_patient());
+        let has_room = has_cut || (rivals < room as usize && !max_wait.is_zero());
+        if !has_room && !is_patient {
             return None;
         }
         self.queued_circuit = caller.circuit.filter(|_| self.queue.is_empty() || self.queued_circuit == caller.circuit);
         let rank = self.rank(caller);
-        let id = self.queue.join_as(rank, 1, waker);
+        let id = self.queue.join(rank, 1, waker);
         if let Some(lender) = lender {
             self.nested.get_or_insert_default().insert(id, lender);
         }
-        Some((id, max_wait))
+        Some((id, if has_room { max_wait } else { Duration::ZERO }))
     }
 
     /// Whether none of the queue can run before one of the caller's probes has passed. Those then go ahead.
@@ -195,18 +199,37 @@ impl SlotTable {
 
     /// Among other circuits' calls, a probe must not be the one to get the only slot that a cut frees, and hang in it.
     fn rank(&self, caller: Caller) -> Rank {
+        let rank = caller.standing.rank();
         if self.waits_for_probe(caller) {
-            Rank::Ahead
+            rank.ahead()
         } else if caller.is_down && self.stalled.as_ref().is_some_and(|stalled| !stalled.has_answers()) {
-            Rank::Behind
+            rank.behind()
         } else {
-            Rank::Ordinary
+            rank
         }
     }
 
     /// The sleepers that could use a slot, for all that the caller knows.
     pub fn wanted_from(&self, caller: Caller) -> usize {
-        if self.waits_for_probe(caller) { self.queue.asleep_ahead() } else { self.queue.asleep() }
+        if !self.waits_for_probe(caller) {
+            return self.queue.asleep();
+        }
+        // Patient waiters never make way for a new call, so one of them has to be the probe.
+        self.queue.asleep_of(Rank::is_ahead).max(self.has_patient_waiters().into())
+    }
+
+    pub fn has_patient_waiters(&self) -> bool {
+        self.queue.asleep_of(Rank::is_patient) > 0
+    }
+
+    /// A call is kept out. Warns if old attempts have just come to be what does that.
+    pub fn note_if_stuck(&mut self, later: &mut Deferred) {
+        if let Some(stalled) = &mut self.stalled
+            && stalled.note_blocked(self.taken, clock::soon())
+        {
+            let bulkhead = stalled.name.clone();
+            later.push(move || tracing::warn!(?bulkhead, "bulkhead is full of old attempts; set a `timeout`"));
+        }
     }
 
     /// Cuts a stalled attempt short, if one may be and it takes that to free the `wanted` slots.

@@ -13,11 +13,13 @@ mod models;
 mod outage;
 #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
 mod peers;
+mod ready;
 mod silence;
 mod stripe_counts;
+mod waiters;
 mod window;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub(crate) use gate::Ticket;
@@ -29,6 +31,7 @@ use peers::Order;
 pub(crate) use peers::{FleetBreak, News, Report};
 pub(crate) use silence::Unanswered;
 use stripe_counts::StripeCounts;
+pub(crate) use waiters::{Turn, TurnEnd, Waiters};
 pub(crate) use window::Totals;
 
 use crate::base::classify::{FailureKind, Health};
@@ -39,7 +42,12 @@ use crate::mechanism::keyed::State;
 use crate::options::{CircuitSettings, Mode, Options, StallAfter};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
-use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, publish};
+use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, Wakers, publish};
+
+/// What a refused call is told, where the circuit is forced open with no end.
+const RETRY_AFTER_A_FORCE: Duration = Duration::from_secs(30);
+/// The most that it is told, where a probe is out.
+pub(crate) const RETRY_AFTER_A_PROBE: Duration = Duration::from_secs(1);
 
 pub(crate) struct CircuitBreaker {
     /// Released after the pause is set, and acquired before it is read.
@@ -52,6 +60,8 @@ pub(crate) struct CircuitBreaker {
     refusals_that_matter: AtomicU64,
     counts: StripeCounts,
     locked: Mutex<Locked>,
+    /// Made by the first patient call that has to wait.
+    waiters: OnceLock<Waiters>,
     name: Arc<str>,
     keyed: bool,
     context: Arc<RegistryContext>,
@@ -108,6 +118,7 @@ impl CircuitBreaker {
                 outages: 0,
                 failures: None,
             }),
+            waiters: OnceLock::new(),
             name: name.clone(),
             keyed: false,
             context: context.clone(),
@@ -124,16 +135,36 @@ impl CircuitBreaker {
     }
 
     /// A ticket, or the time until there may be one. `has_probed` is as in [`Machine::admit`].
-    pub fn admit(&self, has_probed: bool, now: Time) -> Result<Ticket, Option<Duration>> {
+    pub fn admit(&self, has_probed: bool, now: Time) -> Result<Ticket, Duration> {
         let mut uncounted = u64::from(!has_probed);
         if let Some(left) = self.break_left(now) {
             if has_probed
                 || self.counts.count_refusal(Stripe::current()) < self.refusals_that_matter.load(Ordering::Relaxed)
             {
-                return Err(left);
+                return Err(left.unwrap_or(RETRY_AFTER_A_FORCE));
             }
             uncounted = 0;
         }
+        self.ask_machine(has_probed, uncounted, now)
+    }
+
+    /// A ticket for a call that will wait if it gets none, and so is no refusal. It overtakes no waiter, unless it `has_turn`.
+    pub fn admit_patient(&self, has_turn: bool, now: Time) -> Option<Ticket> {
+        let is_next = || has_turn || self.refuses_nothing() || self.waiters.get().is_none_or(Waiters::is_empty);
+        (self.break_left(now).is_none() && is_next()).then(|| self.ask_machine(false, 0, now).ok())?
+    }
+
+    /// It follows the circuit from here on.
+    pub fn waiters(&self) -> &Waiters {
+        if let Some(waiters) = self.waiters.get() {
+            return waiters;
+        }
+        let waiters = self.waiters.get_or_init(Waiters::new);
+        self.decide(clock::now(), None, &mut Deferred::default(), |_| ());
+        waiters
+    }
+
+    fn ask_machine(&self, has_probed: bool, refusals: u64, now: Time) -> Result<Ticket, Duration> {
         self.decide(now, None, &mut Deferred::default(), |machine| {
             let decision = machine.admit(has_probed, now);
             let ticket = Ticket::new(gate_of(machine));
@@ -141,7 +172,8 @@ impl CircuitBreaker {
                 Decision::Call => Ok(ticket),
                 Decision::Probe(id) => Ok(ticket.for_probe(id)),
                 Decision::Refused(wait) => {
-                    machine.outage.iter_mut().for_each(|outage| outage.add_refusals(uncounted));
+                    machine.outage.iter_mut().for_each(|outage| outage.add_refusals(refusals));
+                    let wait = wait.unwrap_or_else(|| machine.base_break().min(RETRY_AFTER_A_PROBE));
                     if machine.enforces() { Err(wait) } else { Ok(ticket.uncounted()) }
                 }
             }
@@ -341,6 +373,11 @@ impl CircuitBreaker {
         }
         self.fast_window.set(fast_window);
         self.publish(machine);
+        if let Some(waiters) = self.waiters.get() {
+            let mut wakers = Wakers::default();
+            waiters.follow(machine.admits(), &mut wakers);
+            later.wake(wakers);
+        }
 
         if from != machine.state() {
             *changes += 1;

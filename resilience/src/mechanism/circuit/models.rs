@@ -51,7 +51,7 @@ impl Model {
         Self { now: self.now + span, ..self.clone() }
     }
 
-    fn admit(&self) -> Result<Ticket, Option<Duration>> {
+    fn admit(&self) -> Result<Ticket, Duration> {
         self.breaker.admit_if_clear().map_or_else(|| self.breaker.admit(false, self.now), Ok)
     }
 

@@ -26,7 +26,12 @@ use crate::mechanism::keyed::State;
 use crate::options::{Options, RateLimitSettings};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::registry_context::RegistryContext;
-use crate::runtime::sync::{Deferred, HasQueue, MutexGuard, Published, Queue, QueueLock, WaiterId, Wakers, weight};
+use crate::runtime::sync::{
+    Deferred, HasQueue, MutexGuard, Published, Queue, QueueLock, Rank, Standing, WaiterId, Wakers, weight,
+};
+
+/// Patient calls leave tokens for those that cannot wait, for this long after one has come.
+const SPARED_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) struct RateLimiter {
     batch: TokenBatch,
@@ -44,6 +49,8 @@ struct Locked {
     queue: Queue,
     /// The size of the batch that is out.
     batched: u64,
+    /// When a call last came that could not wait at all.
+    last_hurried: Option<Time>,
 }
 
 pub(crate) enum Tokens {
@@ -78,7 +85,7 @@ pub(crate) struct Status {
 impl RateLimiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
-        let locked = Locked { settings, bucket, quota: None, queue: Queue::default(), batched: 0 };
+        let locked = Locked { settings, bucket, quota: None, queue: Queue::default(), batched: 0, last_hurried: None };
         Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: QueueLock::new(locked) }
     }
 
@@ -88,20 +95,33 @@ impl RateLimiter {
         self.batch.take(cost)
     }
 
-    /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and before `cutoff`.
+    /// Takes tokens. Given a waker, it queues for them if they are due within `max_wait` and its patience, and before
+    /// `cutoff`.
     #[inline]
-    pub fn take(&self, cost: u32, cutoff: impl FnOnce() -> Option<Time>, waker: Option<&Waker>) -> Tokens {
+    pub fn take(
+        &self,
+        cost: u32,
+        standing: Standing,
+        cutoff: impl FnOnce() -> Option<Time>,
+        waker: Option<&Waker>,
+    ) -> Tokens {
         let empty_until = self.empty_until.get();
         if cost == 1
             && !empty_until.is_empty()
+            && standing.patience.is_none()
             && let Some(now) = Some(clock::now()).filter(|now| empty_until.contains(now))
         {
             return Tokens::Refused(Some(empty_until.end.since(now)));
         }
         self.update(&mut Wakers::default(), |locked, now, wakers| {
+            let (rank, max_wait) = (standing.rank(), locked.settings.max_wait);
+            if max_wait.is_zero() && !rank.is_patient() {
+                locked.last_hurried = Some(now);
+            }
+            let is_first = locked.is_first(rank, cost, now);
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
-            if locked.queue.is_empty() && take(bucket, &mut locked.quota, cost) {
-                if bucket.is_worth_batching() {
+            if is_first && take(bucket, &mut locked.quota, cost) {
+                if bucket.is_worth_batching() && locked.queue.is_empty() {
                     let in_quota = locked.quota.as_ref().map_or(u64::MAX, |quota| quota.whole_tokens());
                     locked.batched = self.batch.offer(|| bucket.batch().min(in_quota));
                 }
@@ -110,9 +130,9 @@ impl RateLimiter {
             if !bucket.can_ever_hold(cost) {
                 return Tokens::Refused(None);
             }
-            let max_wait = locked.settings.max_wait;
-            let wait = wait_for(bucket, &locked.quota, locked.queue.weight() + weight(cost));
-            let waker = waker.filter(|_| wait <= max_wait && cutoff().is_none_or(|cutoff| now + wait < cutoff));
+            let wait = locked.wait_of_newcomer(rank, cost, now).unwrap_or_default();
+            let longest = max_wait.saturating_add(standing.patience.unwrap_or_default());
+            let waker = waker.filter(|_| wait <= longest && cutoff().is_none_or(|cutoff| now + wait < cutoff));
             locked.quota.iter_mut().for_each(|quota| quota.miss(cost, waker.is_none()));
             let Some(waker) = waker else {
                 // A fleet has to learn of each refusal, and with a `max_wait` a later attempt might queue.
@@ -120,7 +140,7 @@ impl RateLimiter {
                 self.empty_until.set((lasts && locked.queue.is_empty()).then(|| now..now + wait));
                 return Tokens::Refused(Some(wait));
             };
-            let id = locked.queue.join(cost, waker);
+            let id = locked.queue.join(rank, cost, waker);
             let due = locked.serve(now, Some(id), wakers);
             Tokens::Queued { id, max_wait, due }
         })
@@ -146,7 +166,7 @@ impl RateLimiter {
         self.update_for(Some(id), &mut Wakers::default(), |locked, now, wakers| {
             locked.queue.leave(id, wakers);
             locked.serve(now, None, wakers);
-            Some(wait_for(locked.bucket.as_ref()?, &locked.quota, locked.queue.weight() + weight(cost)))
+            locked.wait_of_newcomer(id.rank(), cost, now)
         })
     }
 
@@ -172,7 +192,7 @@ impl RateLimiter {
         let (now, tokens, quota) = (clock::now(), locked.preview()?.tokens(), locked.quota.as_ref());
         Some(Status {
             tokens: quota.map_or(tokens, |quota| quota.level_at(now).min(tokens)),
-            queued: locked.queue.len() as u64,
+            queued: locked.queue.queued() as u64,
             in_sync: locked.settings.shared.then(|| quota.is_some_and(|quota| quota.is_in_sync(now))),
         })
     }
@@ -235,10 +255,6 @@ fn take(bucket: &mut Bucket, quota: &mut Option<Box<LocalQuota>>, cost: u32) -> 
     }
 }
 
-fn wait_for(bucket: &Bucket, quota: &Option<Box<LocalQuota>>, tokens: u64) -> Duration {
-    bucket.wait_for(tokens).max(quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens)))
-}
-
 impl HasQueue for Locked {
     fn queue(&mut self) -> &mut Queue {
         &mut self.queue
@@ -251,6 +267,30 @@ impl Locked {
         let mut bucket = self.bucket?;
         bucket.advance(clock::now(), false);
         Some(bucket)
+    }
+
+    /// The time until a call can have its tokens, after those `ahead` of it. `None` if it never can.
+    fn wait_for(&self, ahead: u64, rank: Rank, cost: u32, now: Time) -> Option<Duration> {
+        let bucket = self.bucket.as_ref().filter(|bucket| bucket.can_ever_hold(cost))?;
+        let spares = rank.is_patient() && self.last_hurried.is_some_and(|last| now.since(last) < SPARED_FOR);
+        let spared = if spares { self.settings.burst?.saturating_sub(cost).div_ceil(2) } else { 0 };
+        let tokens = ahead + u64::from(cost);
+        let for_quota = self.quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens));
+        Some(bucket.wait_for(tokens + u64::from(spared)).max(for_quota))
+    }
+
+    fn wait_of_newcomer(&self, rank: Rank, cost: u32, now: Time) -> Option<Duration> {
+        self.wait_for(self.queue.weight_ahead_of(rank) + weight(cost) - u64::from(cost), rank, cost, now)
+    }
+
+    /// Whether a newcomer may take what is in the bucket.
+    #[inline]
+    fn is_first(&self, rank: Rank, cost: u32, now: Time) -> bool {
+        if self.queue.is_empty() && !rank.is_patient() {
+            return true;
+        }
+        self.queue.oldest().map_or(self.queue.is_empty(), |(oldest, _)| rank < oldest.rank())
+            && self.wait_for(self.queue.held(), rank, cost, now) == Some(Duration::ZERO)
     }
 
     /// Takes tokens that were spent from a batch no later than `time`.
@@ -273,9 +313,7 @@ impl Locked {
             self.queue.lapse(now, wakers);
         }
         while let Some((id, cost)) = self.queue.oldest() {
-            let bucket = self.bucket.as_ref().filter(|bucket| bucket.can_ever_hold(cost));
-            let wait = bucket.map(|bucket| wait_for(bucket, &self.quota, self.queue.held() + u64::from(cost)));
-            match wait.filter(|wait| !wait.is_zero()) {
+            match self.wait_for(self.queue.held(), id.rank(), cost, now).filter(|wait| !wait.is_zero()) {
                 Some(wait) => return self.queue.appoint(now + wait, polled, wakers),
                 None => self.queue.call(id, now, wakers),
             }

@@ -23,7 +23,7 @@ fn limiter(burst: u32) -> Arc<RateLimiter> {
 }
 
 fn take(limiter: &RateLimiter, cost: u32) -> bool {
-    limiter.take_batched(cost) || matches!(limiter.take(cost, || None, None), Tokens::Taken)
+    limiter.take_batched(cost) || matches!(limiter.take(cost, Default::default(), || None, None), Tokens::Taken)
 }
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Wake for Woken {
 
 fn queue(limiter: &RateLimiter, cost: u32) -> (WaiterId, Arc<Woken>) {
     let woken = Arc::<Woken>::default();
-    let Tokens::Queued { id, .. } = limiter.take(cost, || None, Some(&woken.clone().into())) else {
+    let Tokens::Queued { id, .. } = limiter.take(cost, Default::default(), || None, Some(&woken.clone().into())) else {
         panic!("not queued")
     };
     (id, woken)
@@ -176,7 +176,7 @@ fn batched(model: fn(Arc<RateLimiter>)) {
 fn a_batched_token_goes_to_one_of_a_caller_with_the_lock_and_one_without() {
     batched(|limiter| {
         let small = spawn(&limiter, |limiter| take(limiter, 1));
-        let large = matches!(limiter.take(2, || None, None), Tokens::Taken);
+        let large = matches!(limiter.take(2, Default::default(), || None, None), Tokens::Taken);
         assert_ne!(small.join().unwrap(), large);
         assert_eq!(limiter.status().unwrap().tokens, if large { 0.0 } else { 1.0 });
     });

@@ -81,7 +81,10 @@ fn option(key: Key) -> (String, Value) {
         Kind::Ratio => json!({ "type": "number", "exclusiveMinimum": 0, "maximum": 1 }),
         Kind::Fraction => json!({ "type": "number", "minimum": 0, "maximum": 1 }),
         Kind::Factor => json!({ "type": "number", "minimum": 1 }),
-        Kind::Duration | Kind::DurationOrZero => json!({ "type": "string", "pattern": "^ *[0-9]" }),
+        Kind::Duration | Kind::DurationOrZero | Kind::DurationOrForever => {
+            json!({ "type": "string", "pattern": "^ *[0-9]" })
+        }
+        Kind::CountOrForever => json!({ "type": "integer", "minimum": 0, "maximum": u32::MAX }),
         Kind::Flag => json!({ "type": "boolean" }),
         Kind::Choice(words) => json!({ "enum": words }),
         Kind::Name => name(),
@@ -89,6 +92,8 @@ fn option(key: Key) -> (String, Value) {
         Kind::Methods => json!({ "type": "array", "items": token }),
         Kind::Header => token,
     }];
+    let may_be_forever = matches!(spec.kind, Kind::CountOrForever | Kind::DurationOrForever);
+    forms.extend(may_be_forever.then(|| json!({ "const": crate::options::FOREVER })));
     forms.extend(spec.can_be_off().then(|| json!({ "const": false })));
     forms.extend((key == SIZE).then(|| json!({ "type": "string", "pattern": "^[0-9]" })));
     let mut schema = if forms.len() == 1 { forms.remove(0) } else { json!({ "anyOf": forms }) };

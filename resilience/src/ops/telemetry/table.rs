@@ -153,6 +153,13 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.stalled as f64)),
     },
     Metric {
+        name: "resilience_patient_waiters",
+        unit: "{call}",
+        labels: &["policy"],
+        help: "Calls that are waiting with patience, where others would have been refused.",
+        read: |all, put| all.policies.iter().for_each(|policy| put(&[&policy.name], policy.patient_waiters as f64)),
+    },
+    Metric {
         name: "resilience_circuit_state",
         unit: "{circuit}",
         labels: &["name", "state"],

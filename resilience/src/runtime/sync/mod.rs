@@ -4,6 +4,7 @@
 mod published;
 mod queue;
 mod queue_lock;
+mod rank;
 mod read_mostly;
 mod striped;
 
@@ -18,8 +19,9 @@ use std::sync as primitives;
 pub(crate) use primitives::MutexGuard;
 pub(crate) use primitives::atomic::{AtomicU64, Ordering};
 pub(crate) use published::{Published, publish};
-pub(crate) use queue::{Queue, Rank, WaiterId, weight};
+pub(crate) use queue::{Queue, weight};
 pub(crate) use queue_lock::{HasQueue, QueueLock};
+pub(crate) use rank::{Rank, Standing, WaiterId};
 pub(crate) use read_mostly::ReadMostly;
 pub(crate) use striped::{Stripe, StripeSet, Striped};
 

@@ -1,36 +1,18 @@
-//! A first-in-first-out queue of waiting tasks, in which one that is not being polled holds up no other.
+//! A queue of waiting tasks, in order of rank and then of age, in which one that is not being polled holds up no other.
 //!
 //! Nothing is ever handed to a waiter, who might not be there to use it. A waiter is *called* when what it needs is free,
 //! and takes that itself when it is polled. Meanwhile it is held for it, but only for [`GRACE`]. After that the waiter is
 //! in no list, and if it ever comes it has its old place.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 
 use super::Wakers;
 use super::queue_lock::{Watch, Watched};
+use super::rank::{Rank, WaiterId};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::timer::GRACE;
-
-/// A place in a queue. Older places are smaller.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct WaiterId(NonZeroU64);
-
-/// A waiter counts as older than all those of a later rank.
-#[derive(Clone, Copy)]
-pub(crate) enum Rank {
-    Ahead,
-    Ordinary,
-    Behind,
-}
-
-impl Rank {
-    fn place(self, joined: u64) -> WaiterId {
-        WaiterId(NonZeroU64::MIN.saturating_add((self as u64) << 62 | joined))
-    }
-}
 
 /// It allocates when it is first changed, since each key has one and few are ever used.
 #[derive(Default)]
@@ -60,8 +42,10 @@ pub(crate) struct Waiters {
     called: BTreeMap<WaiterId, (u32, Time)>,
     /// The needs of those that are called.
     held: u64,
-    /// The needs of all. A need of 0 counts as 1, so that a bound on this is a bound on the queue.
-    weight: u64,
+    /// Their [`weight`].
+    called_weight: u64,
+    /// The sleepers of each rank, and their weight.
+    by_rank: [(usize, u64); Rank::COUNT],
     joined: u64,
     /// The oldest sleeper, if its own timer is to bring it back, and when.
     appointment: Option<(WaiterId, Time)>,
@@ -82,7 +66,8 @@ impl Waiters {
             asleep: BTreeMap::new(),
             called: BTreeMap::new(),
             held: 0,
-            weight: 0,
+            called_weight: 0,
+            by_rank: [(0, 0); Rank::COUNT],
             joined: 0,
             appointment: None,
             unanswered: 0,
@@ -105,8 +90,14 @@ impl Waiters {
         self.asleep.len()
     }
 
-    pub fn asleep_ahead(&self) -> usize {
-        self.asleep.range(..Rank::Ordinary.place(0)).count()
+    /// The sleepers whose rank passes the test.
+    pub fn asleep_of(&self, test: impl Fn(Rank) -> bool) -> usize {
+        Rank::all().zip(self.by_rank).filter(|(rank, _)| test(*rank)).map(|(_, (sleepers, _))| sleepers).sum()
+    }
+
+    /// All but the patient sleepers, who have no place in a bounded queue.
+    pub fn queued(&self) -> usize {
+        self.len() - self.asleep_of(Rank::is_patient)
     }
 
     #[inline]
@@ -115,7 +106,12 @@ impl Waiters {
     }
 
     pub fn weight(&self) -> u64 {
-        self.weight
+        self.called_weight + self.by_rank.iter().map(|(_, weight)| weight).sum::<u64>()
+    }
+
+    /// The weight of those that a newcomer of this rank would stand behind.
+    pub fn weight_ahead_of(&self, rank: Rank) -> u64 {
+        self.called_weight + self.by_rank[..=rank.index()].iter().map(|(_, weight)| weight).sum::<u64>()
     }
 
     pub fn contains(&self, id: WaiterId) -> bool {
@@ -128,11 +124,7 @@ impl Waiters {
         self.asleep.first_key_value().map(|(id, sleeper)| (*id, sleeper.need))
     }
 
-    pub fn join(&mut self, need: u32, waker: &Waker) -> WaiterId {
-        self.join_as(Rank::Ordinary, need, waker)
-    }
-
-    pub fn join_as(&mut self, rank: Rank, need: u32, waker: &Waker) -> WaiterId {
+    pub fn join(&mut self, rank: Rank, need: u32, waker: &Waker) -> WaiterId {
         let id = rank.place(self.joined);
         self.joined += 1;
         self.sleep(id, need, waker);
@@ -140,14 +132,22 @@ impl Waiters {
     }
 
     fn sleep(&mut self, id: WaiterId, need: u32, waker: &Waker) {
-        self.weight += weight(need);
+        let (sleepers, total) = &mut self.by_rank[id.rank().index()];
+        (*sleepers, *total) = (*sleepers + 1, *total + weight(need));
         self.asleep.insert(id, Sleeper { need, waker: waker.clone(), _runtime: self.watch.current_runtime() });
+    }
+
+    fn remove_sleeper(&mut self, id: WaiterId) -> Option<Sleeper> {
+        let sleeper = self.asleep.remove(&id)?;
+        let (sleepers, total) = &mut self.by_rank[id.rank().index()];
+        (*sleepers, *total) = (*sleepers - 1, *total - weight(sleeper.need));
+        Some(sleeper)
     }
 
     /// Wakes a sleeper to take what it needs.
     pub fn call(&mut self, id: WaiterId, now: Time, wakers: &mut Wakers) {
-        if let Some(Sleeper { need, waker, .. }) = self.asleep.remove(&id) {
-            self.held += u64::from(need);
+        if let Some(Sleeper { need, waker, .. }) = self.remove_sleeper(id) {
+            (self.held, self.called_weight) = (self.held + u64::from(need), self.called_weight + weight(need));
             self.called.insert(id, (need, now + GRACE));
             wakers.push(waker);
         }
@@ -179,9 +179,8 @@ impl Waiters {
 
     pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {
         if let Some((need, _)) = self.called.remove(&id) {
-            (self.held, self.weight) = (self.held - u64::from(need), self.weight - weight(need));
-        } else if let Some(Sleeper { need, waker, .. }) = self.asleep.remove(&id) {
-            self.weight -= weight(need);
+            (self.held, self.called_weight) = (self.held - u64::from(need), self.called_weight - weight(need));
+        } else if let Some(Sleeper { waker, .. }) = self.remove_sleeper(id) {
             wakers.discard(waker);
         }
     }
@@ -229,7 +228,7 @@ impl Waiters {
     }
 }
 
-/// What a waiter adds to [`Waiters::weight`].
+/// A need of 0 counts as 1, so that a bound on the sum is a bound on the queue.
 pub(crate) fn weight(need: u32) -> u64 {
     need.max(1).into()
 }

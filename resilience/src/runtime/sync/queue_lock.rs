@@ -21,31 +21,31 @@ struct Shared<S>(Mutex<S>);
 pub(super) struct Watch {
     /// Those of the sleepers. Each gets an alarm, since any other may be idle or shut down, and whoever frees a permit
     /// may have none.
-    runtimes: Vec<Weak<Handle>>,
+    runtimes: Vec<Weak<Option<Handle>>>,
     /// The alarm is left to ring rather than moved, so a busy queue sets it once in each [`GRACE`].
     set_for: Option<Time>,
     alarms: Vec<Alarm>,
 }
 
-/// Keeps a sleeper's runtime, if it has one, among those of the [`Watch`].
-pub(super) type Watched = Option<Arc<Handle>>;
+/// Keeps a sleeper's runtime, or its lack of one, among those of the [`Watch`].
+pub(super) type Watched = Arc<Option<Handle>>;
 
 impl Watch {
     pub const NONE: Self = Self { runtimes: Vec::new(), set_for: None, alarms: Vec::new() };
 
     pub fn current_runtime(&mut self) -> Watched {
-        let current = Handle::try_current().ok()?;
-        if let Some(known) = self.runtimes().find(|runtime| runtime.id() == current.id()) {
-            return Some(known);
+        let (current, id) = (Handle::try_current().ok(), |runtime: &Option<Handle>| runtime.as_ref().map(Handle::id));
+        if let Some(known) = self.runtimes().find(|runtime| id(runtime) == id(&current)) {
+            return known;
         }
         let current = Arc::new(current);
         self.runtimes.retain(|runtime| runtime.strong_count() > 0);
         self.runtimes.push(Arc::downgrade(&current));
         self.set_for = None;
-        Some(current)
+        current
     }
 
-    fn runtimes(&self) -> impl Iterator<Item = Arc<Handle>> {
+    fn runtimes(&self) -> impl Iterator<Item = Watched> {
         self.runtimes.iter().filter_map(Weak::upgrade)
     }
 
@@ -92,7 +92,8 @@ impl<S: HasQueue> Wake for Shared<S> {
         drop(state);
 
         let waker = self.clone().into();
-        let mut alarms = Vec::from_iter(runtimes.iter().filter_map(|runtime| Alarm::set_on(runtime, next?, &waker)));
+        let mut alarms =
+            Vec::from_iter(runtimes.iter().filter_map(|runtime| Alarm::set_on(Option::as_ref(runtime), next?, &waker)));
         let mut state = self.0.lock();
         if state.queue().watch.set_for == next {
             state.queue().watch.alarms.append(&mut alarms);

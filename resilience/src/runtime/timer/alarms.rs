@@ -8,15 +8,13 @@
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 
 use slab::Slab;
 use tokio::runtime::{self, Handle, RuntimeFlavor};
-use tokio::task::coop::unconstrained;
-use tokio::time::{Sleep, sleep_until};
 
+use super::sleep::Sleep;
 use crate::runtime::clock::{self, Time};
 use crate::runtime::sync::Wakers;
 
@@ -39,7 +37,7 @@ pub(crate) struct Alarm {
 }
 
 struct Alarms {
-    runtime: runtime::Id,
+    runtime: Option<runtime::Id>,
     /// Whether it belongs to a worker of a multi-thread runtime, which works for no other.
     of_worker: bool,
     /// The timer's waker.
@@ -54,8 +52,7 @@ struct Locked {
     entries: Slab<(Time, Status)>,
     /// A cancelled alarm stays here until it comes to the top, or such alarms outnumber the others.
     by_time: BinaryHeap<Reverse<(Time, usize)>>,
-    /// `None` while nothing waits, so that an idle thread keeps no runtime alive.
-    sleep: Pin<Box<Option<Sleep>>>,
+    sleep: Sleep,
     /// What `sleep` is set for. No waiting alarm is earlier.
     wound_to: Option<Time>,
 }
@@ -68,18 +65,15 @@ enum Status {
 }
 
 impl Alarm {
-    /// `None` outside a runtime.
-    pub fn set(time: Time, waker: &Waker) -> Option<Self> {
-        Some(Self::set_in(Alarms::current()?, time, waker))
+    pub fn set(time: Time, waker: &Waker) -> Self {
+        Self::set_in(Alarms::current(), time, waker)
     }
 
     fn set_in(alarms: Arc<Alarms>, time: Time, waker: &Waker) -> Self {
         let (waker, mut wakers) = (waker.clone(), Wakers::default());
         let mut locked = alarms.lock();
-        if locked.sleep.is_none() {
-            // Before anything changes, since tokio panics here if the runtime has no timers.
-            locked.sleep.set(Some(sleep_until(time.instant())));
-        }
+        // Before anything changes, since it may panic.
+        locked.sleep.start(time);
         let key = locked.entries.insert((time, Status::Waiting(waker)));
         locked.by_time.push(Reverse((time, key)));
         if locked.wound_to.is_none_or(|wound_to| time < wound_to) {
@@ -95,13 +89,13 @@ impl Alarm {
     }
 
     /// As [`set`](Self::set), from any thread. `None` on one that is being torn down.
-    pub fn set_on(runtime: &Handle, time: Time, waker: &Waker) -> Option<Self> {
+    pub fn set_on(runtime: Option<&Handle>, time: Time, waker: &Waker) -> Option<Self> {
         match Handle::try_current() {
-            Ok(current) if current.id() == runtime.id() => Self::set(time, waker),
             Err(error) if error.is_thread_local_destroyed() => None,
+            current if current.as_ref().ok().map(Handle::id) == runtime.map(Handle::id) => Some(Self::set(time, waker)),
             // Not in this thread's heap, whose timer would then belong to a runtime that may never be driven.
             _ => {
-                let _entered = runtime.enter();
+                let _entered = runtime.map(Handle::enter);
                 Some(Self::set_in(Alarms::new(runtime, false), time, waker))
             }
         }
@@ -139,30 +133,32 @@ impl Drop for Alarm {
 }
 
 impl Alarms {
-    /// This thread's, on the current runtime.
-    fn current() -> Option<Arc<Self>> {
+    /// This thread's, on the current runtime if there is one.
+    fn current() -> Arc<Self> {
         let on_worker = runtime::worker_index().is_some();
         let find = |current: &mut Option<Arc<Self>>| {
             // Asking for the runtime writes a shared reference count, which workers are spared.
-            if !(on_worker && current.as_ref().is_some_and(|alarms| alarms.of_worker) && !clock::may_be_paused()) {
-                let runtime = Handle::try_current().ok()?;
-                if current.as_ref().is_none_or(|alarms| alarms.runtime != runtime.id()) {
-                    *current = Some(Self::new(&runtime, on_worker));
-                }
+            if let Some(alarms) =
+                current.as_ref().filter(|alarms| on_worker && alarms.of_worker && !clock::may_be_paused())
+            {
+                return alarms.clone();
             }
-            current.clone()
+            let runtime = Handle::try_current().ok();
+            current.take_if(|alarms| alarms.runtime != runtime.as_ref().map(Handle::id));
+            current.get_or_insert_with(|| Self::new(runtime.as_ref(), on_worker)).clone()
         };
         CURRENT.try_with(|current| find(&mut current.borrow_mut())).unwrap_or_else(|_| find(&mut None))
     }
 
     #[cold]
-    fn new(runtime: &Handle, on_worker: bool) -> Arc<Self> {
+    fn new(runtime: Option<&Handle>, on_worker: bool) -> Arc<Self> {
         let (entries, by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
         Arc::new_cyclic(|this| Self {
             bell: Arc::new(Bell(this.clone())).into(),
-            runtime: runtime.id(),
-            of_worker: on_worker && runtime.runtime_flavor() != RuntimeFlavor::CurrentThread,
-            locked: Mutex::new(Locked { entries, by_time, sleep: Box::pin(None), wound_to: None }),
+            runtime: runtime.map(Handle::id),
+            of_worker: on_worker
+                && runtime.is_some_and(|runtime| runtime.runtime_flavor() != RuntimeFlavor::CurrentThread),
+            locked: Mutex::new(Locked { entries, by_time, sleep: Sleep::new(runtime.is_some()), wound_to: None }),
         })
     }
 
@@ -175,15 +171,12 @@ impl Alarms {
         let mut fired_for = None;
         while let Some(next) = locked.wake_until(clock::now(), || Status::Rung, wakers) {
             // A timer fires before its time only when its runtime shuts down.
-            let Some(mut sleep) = locked.sleep.as_mut().as_pin_mut().filter(|_| fired_for != Some(next)) else {
+            if fired_for == Some(next) {
                 locked.wake_until(Time::MAX, || Status::Abandoned, wakers);
                 break;
-            };
+            }
             let winding = Winding::begin();
-            sleep.as_mut().reset(next.instant());
-            // Unconstrained, or a body that uses up its task's cooperative budget could never time out.
-            let mut context = Context::from_waker(&self.bell);
-            let is_set = !sleep.is_elapsed() && Pin::new(&mut unconstrained(sleep)).poll(&mut context).is_pending();
+            let is_set = locked.sleep.reset(next, &mut Context::from_waker(&self.bell)).is_pending();
             if is_set && !winding.was_woken() {
                 locked.wound_to = Some(next);
                 return;
@@ -254,7 +247,7 @@ impl Locked {
     }
 
     fn stop(&mut self) {
-        self.sleep.set(None);
+        self.sleep.stop();
         self.wound_to = None;
         if self.entries.is_empty() && self.entries.capacity() > RESERVE {
             (self.entries, self.by_time) = (Slab::with_capacity(RESERVE), BinaryHeap::with_capacity(RESERVE));
@@ -268,7 +261,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_wake_from_inside_the_timer_is_noted_and_does_not_wait_for_our_own_lock() {
-        let alarms = Alarms::current().unwrap();
+        let alarms = Alarms::current();
         let (_locked, winding) = (alarms.lock(), Winding::begin());
         assert!(!winding.was_woken());
         alarms.bell.wake_by_ref();

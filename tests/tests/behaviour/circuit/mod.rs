@@ -277,7 +277,7 @@ both!(
         circuit.force_open();
         sleep(secs(3_600)).await;
         let refused = rejection(subject.call(Ok(())).await);
-        assert_eq!((circuit.state(), refused.kind(), refused.retry_after()), (ForcedOpen, CircuitOpen, None));
+        assert_eq!((circuit.state(), refused.kind(), refused.retry_after()), (ForcedOpen, CircuitOpen, Some(secs(30))));
 
         circuit.force_closed();
         subject.calls(50, Err(TRANSIENT)).await;

@@ -49,7 +49,7 @@ async fn a_forcing_mode_covers_every_key_and_holds_until_it_is_changed() {
     let keyed = async |outcome: Outcome| subject.key("a").call(outcome).await;
     subject.circuit().reset();
     sleep(HOUR).await;
-    assert_eq!((rejection(keyed(Ok(())).await).retry_after(), subject.state()), (None, ForcedOpen));
+    assert_eq!((rejection(keyed(Ok(())).await).retry_after(), subject.state()), (Some(secs(30)), ForcedOpen));
 
     subject.rebuild(|p| p.circuit(touchy().mode(Mode::Closed)));
     assert_eq!((keyed(Err(FATAL)).await, keyed(Err(FATAL)).await), (Err(FATAL), Err(FATAL)));

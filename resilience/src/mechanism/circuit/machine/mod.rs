@@ -13,6 +13,7 @@ use self::opening::Streak;
 use super::outage::Outage;
 use super::peers::Peers;
 use super::silence::{Silence, Unanswered};
+use super::waiters::Admits;
 use super::window::{Totals, Window, one};
 use crate::base::classify::Health;
 use crate::base::event::{Cause, CircuitState};
@@ -161,6 +162,21 @@ impl Machine {
             }
             Phase::ForcedOpen => Some(Time::MIN..self.force_ends()),
             _ => None,
+        }
+    }
+
+    /// As far as it can tell without being asked: a ramp or a fleet may still refuse a call.
+    pub fn admits(&self) -> Admits {
+        match (&self.phase, self.pause()) {
+            _ if !self.enforces() => Admits::Calls,
+            (_, Some(pause)) if pause.end == Time::MAX => Admits::Nobody,
+            (_, Some(pause)) => Admits::ProbeFrom(pause.end),
+            (Phase::HalfOpen { running, passed }, None) => {
+                let is_full = *passed as usize + running.len() >= self.settings.probes as usize;
+                let oldest = running.first().filter(|_| is_full);
+                Admits::ProbeFrom(oldest.map_or(self.since, |(_, started)| *started + self.base_break()))
+            }
+            _ => Admits::Calls,
         }
     }
 

@@ -1,8 +1,8 @@
 use resilience::resilient;
 
 #[resilient(retry)]
-fn fetch() -> std::io::Result<u32> {
-    Ok(1)
+fn fetch() -> impl Future<Output = std::io::Result<u32>> {
+    async { Ok(1) }
 }
 
 fn main() {
