@@ -1,19 +1,16 @@
 //! Other runtimes than one on paused time: several, real ones, and none.
 
 use std::future::pending;
-use std::pin::pin;
 use std::sync::Barrier;
-use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use futures_util::FutureExt;
 use resilience::CircuitState::{Closed, HalfOpen, Open};
 use resilience::RejectionKind::{CircuitOpen, DeadlineExceeded, TimedOut};
 use resilience::{Bulkhead, Circuit, Policy, PolicyBuilder, Registry, Retry, resilient};
-use tests::{Outcome, Subject, TRANSIENT, attempt, kind, ms, record_logs, rejection, secs};
+use tests::{Outcome, Subject, TRANSIENT, kind, ms, rejection, secs};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::sleep;
-use tracing::Level;
 
 fn paused() -> Runtime {
     Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()

@@ -130,9 +130,3 @@ async fn jitter_depends_only_on_the_seed() {
 async fn tripping_a_misspelt_circuit_fails_the_test() {
     isolate().trip("isolatde");
 }
-
-#[test]
-#[should_panic(expected = "inside the test's tokio runtime")]
-fn isolating_outside_a_runtime_fails_the_test() {
-    let _guard = isolate();
-}

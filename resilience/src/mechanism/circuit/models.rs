@@ -138,7 +138,7 @@ fn a_caller_that_races_with_the_trip_is_admitted_or_told_the_whole_break() {
     loom::model(|| {
         let (admitted, ()) = Model::new().race(Model::admit, |model| model.call(Health::Failure, HERE));
         let admitted = admitted.map(|ticket| (ticket.probe(), ticket.epoch()));
-        assert!(matches!(admitted, Ok((None, 0)) | Err(Some(DAY))), "{admitted:?}");
+        assert!(matches!(admitted, Ok((None, 0)) | Err(DAY)), "{admitted:?}");
     });
 }
 

@@ -310,6 +310,6 @@ async fn the_fallback_runs_last_for_a_rejection_or_an_error_that_is_not_permanen
     assert_eq!(call(io::ErrorKind::NotFound).await, None);
     assert_eq!(call(io::ErrorKind::ConnectionReset).await.unwrap(), "failed");
     subject.circuit().force_open();
-    assert_eq!(call(io::ErrorKind::NotFound).await.unwrap(), "circuit `subject` is open");
+    assert_eq!(call(io::ErrorKind::NotFound).await.unwrap(), "circuit `subject` is open; retry after 30.0s");
     assert_eq!((subject.counts().attempts, subject.counts().fallbacks), (1 + 4, 2));
 }

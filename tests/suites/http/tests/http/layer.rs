@@ -44,7 +44,7 @@ async fn an_open_circuit_is_503_with_its_headers_and_a_body_that_names_the_servi
 }
 
 #[tokio::test(start_paused = true)]
-async fn retry_after_is_the_time_really_left_rounded_up_and_is_absent_where_that_is_unknown() {
+async fn retry_after_is_the_time_really_left_rounded_up_and_half_a_minute_where_there_is_no_end() {
     let setup = Setup::new(&[TOUCHY]);
     let answer = async || tests::rejection(tests::call(&setup.policy, Ok(())).await).into_response();
     tests::calls(&setup.policy, 1, Err(TRANSIENT)).await;
@@ -53,7 +53,7 @@ async fn retry_after_is_the_time_really_left_rounded_up_and_is_absent_where_that
         assert_eq!(answer().await.headers()["retry-after"], left);
     }
     setup.registry.circuit("p").unwrap().force_open();
-    assert!(!answer().await.headers().contains_key("retry-after"));
+    assert_eq!(answer().await.headers()["retry-after"], "30");
 }
 
 #[tokio::test]

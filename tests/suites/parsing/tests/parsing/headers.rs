@@ -5,9 +5,10 @@ use std::future::ready;
 use std::time::Duration;
 
 use fastrand::Rng;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode};
-use resilience::axum::PolicyLayer;
+use http::{Extensions, HeaderMap, HeaderValue, Request, Response, StatusCode};
+use reqwest_middleware::{ClientBuilder, Error, Middleware, Next};
 use resilience::grpc::{self, ChannelLayer, DeadlineLayer};
+use resilience::reqwest::PolicyMiddleware;
 use resilience::{Circuit, Policy, RateLimit, Registry, Retry};
 use tests::{call, rejection, secs};
 use tonic::body::Body;
@@ -55,10 +56,24 @@ async fn was_paused(policy: &Policy) -> bool {
     true
 }
 
+/// Answers each request with a 503 that has these headers.
+struct Unavailable(HeaderMap);
+
+#[async_trait::async_trait]
+impl Middleware for Unavailable {
+    async fn handle(&self, _: reqwest::Request, _: &mut Extensions, _: Next<'_>) -> Result<reqwest::Response, Error> {
+        let mut response = Response::new("");
+        (*response.status_mut(), *response.headers_mut()) = (StatusCode::SERVICE_UNAVAILABLE, self.0.clone());
+        Ok(response.into())
+    }
+}
+
 async fn retry_after_is_heeded(headers: &HeaderMap) -> bool {
-    let (policy, answer) = (policy(), (StatusCode::SERVICE_UNAVAILABLE, headers.clone()));
-    let handler = service_fn(move |_| ready(Ok::<_, Infallible>(answer.clone())));
-    let response = PolicyLayer::new(policy.clone()).layer(handler).oneshot(Request::default()).await.unwrap();
+    let policy = policy();
+    let middleware = PolicyMiddleware::new(policy.clone()).per_origin(false);
+    let client = ClientBuilder::new(reqwest::Client::new()).with(middleware).with(Unavailable(headers.clone())).build();
+    // A POST is sent once, so that no retry sits out the pause.
+    let response = client.post("http://127.0.0.1/").send().await.unwrap();
     assert_eq!((response.status(), response.headers()), (StatusCode::SERVICE_UNAVAILABLE, headers));
     was_paused(&policy).await
 }

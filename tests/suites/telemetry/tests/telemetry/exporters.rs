@@ -194,7 +194,7 @@ fn the_limits_that_the_guide_gives_for_other_crates_hold() {
     let registry = Registry::new();
     let odd = r#"a\"b\\c"#;
     fragile(&registry, odd);
-    assert_eq!(backends::all(&registry).map(|mut backend| backend().mentioning(odd)), [37, 37, 37, 0]);
+    assert_eq!(backends::all(&registry).map(|mut backend| backend().mentioning(odd)), [38, 38, 38, 0]);
 
     let mut otel = backends::otel(&registry, Temporality::Cumulative);
     let mut overflows = || otel().0.keys().any(|(_, labels)| labels.contains_key("otel.metric.overflow"));
