@@ -272,7 +272,7 @@ async fn a_service_that_matches_no_route_is_warned_of_once_and_one_that_does_nev
 #[tokio::test]
 async fn a_refusal_that_a_handler_passes_on_is_not_counted_against_its_route() {
     let (route, dependency) = (Setup::new(&[TOUCHY]), Setup::new(&["circuit = { mode = 'open' }"]));
-    let handler = async move || Ok::<_, Failure>(dependency.policy.run(async || Ok::<_, Fault>(())).await?);
+    let handler = async move || Ok::<_, Failure>(dependency.policy.run(|| async { Ok::<_, Fault>(()) }).await?);
     let response = fetch(serve_under(&route, Router::new().fallback(handler)).await).await;
     assert_eq!((status_and_reason(response).await, route.is_open()), ((503, "circuit_open".into()), false));
 }
