@@ -23,6 +23,7 @@ use proc_macro::TokenStream;
 /// | `policy` | the policy's name, in place of the function's path; alone, it refers to a policy defined elsewhere |
 /// | `extends`, `max_keys` | a policy to start from; the bound on the states that `key` creates |
 /// | `key`, `cost` | expressions, which may use the arguments: a string, and the tokens that an attempt takes |
+/// | `priority` | a `Priority`, which may use the arguments: who goes first in the queues |
 /// | `classify` | `fn(&Result<T, E>) -> Verdict`, in place of the error's `Classify` |
 /// | `on_reject` | `fn(Rejection) -> E`, in place of `From<Rejection>` |
 /// | `on_retry` | `fn(&E, Retrying)`, shown each error that another attempt is to follow; it may use the arguments |

@@ -73,6 +73,7 @@ pub use base::classify::{Classify, Mark, Marked, Verdict};
 pub use base::error::Error;
 pub use base::event::{Cause, CircuitState, Event, ListenerId};
 pub use base::key::AsKey;
+pub use base::priority::Priority;
 pub use base::rejection::{Rejection, RejectionKind};
 pub use engine::{
     BlockingTask, Retrying, Task, attempt, remaining, settle_cost, spawn, spawn_blocking, stop_retries, with_deadline,
@@ -105,7 +106,7 @@ pub mod report {
     pub use crate::base::failures::RecentFailures;
     pub use crate::mechanism::latency::Latency;
     pub use crate::registry::{
-        BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot,
-        SharedKeys, Snapshot,
+        BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, PrioritySnapshot, RateLimitSnapshot,
+        ReloadSnapshot, SharedKeys, Snapshot,
     };
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use resilience::report::{BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot};
-use resilience::{CircuitHandle, CircuitState, Event, Policy, PolicyBuilder, Registry};
+use resilience::{CircuitHandle, CircuitState, Event, Policy, PolicyBuilder, Priority, Registry};
 use tokio::task::JoinHandle;
 
 use crate::{Fault, Outcome, Parked, Recorder, Script, attempt, let_tasks_run, record_events};
@@ -34,6 +34,7 @@ fn convert<T: 'static, U: 'static>(mut call: Call<T>, convert: fn(T) -> U) -> Ca
 pub struct Terms {
     key: Option<String>,
     cost: Option<u32>,
+    priority: Option<Priority>,
 }
 
 impl Terms {
@@ -45,9 +46,15 @@ impl Terms {
         self.cost.unwrap_or(1)
     }
 
+    pub fn priority(&self) -> Priority {
+        self.priority.unwrap_or_default()
+    }
+
     /// Fails a case that gives a term which its annotated function would ignore.
     pub fn assert_among(&self, taken: &[&str]) {
-        for (term, given) in [("key", self.key.is_some()), ("cost", self.cost.is_some())] {
+        for (term, given) in
+            [("key", self.key.is_some()), ("cost", self.cost.is_some()), ("priority", self.priority.is_some())]
+        {
             assert!(!given || taken.contains(&term), "the case needs #[takes({term})]");
         }
     }
@@ -95,6 +102,9 @@ impl Subject {
             if let Some(cost) = terms.cost {
                 call = call.cost(cost);
             }
+            if let Some(priority) = terms.priority {
+                call = call.priority(priority);
+            }
             call.boxed()
         };
         Self { built, ..Self::new(registry, &name, protect) }
@@ -119,6 +129,11 @@ impl Subject {
     /// The same subject, whose calls have this cost.
     pub fn cost(&self, cost: u32) -> Self {
         Self { terms: Terms { cost: Some(cost), ..self.terms.clone() }, ..self.clone() }
+    }
+
+    /// The same subject, whose calls have this priority.
+    pub fn priority(&self, priority: Priority) -> Self {
+        Self { terms: Terms { priority: Some(priority), ..self.terms.clone() }, ..self.clone() }
     }
 
     pub fn run<F>(&self, body: impl Fn() -> F + Send + Sync + 'static) -> Call

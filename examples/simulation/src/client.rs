@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fastrand::Rng;
-use resilience::{Backoff, Bulkhead, CircuitState, Event, Policy, PolicyBuilder, Registry, Retry};
+use resilience::{Backoff, Bulkhead, CircuitState, Event, Policy, PolicyBuilder, Priority, Registry, Retry};
 
 use crate::model::Model;
 use crate::rules::Rules;
@@ -76,11 +76,11 @@ impl Process {
         Self::Ours { policy: policy.build_in(&registry).expect("the policy is valid"), registry, openings }
     }
 
-    pub async fn call(&self, server: &Server, missing: bool) -> Result<(), Error> {
+    pub async fn call(&self, server: &Server, missing: bool, priority: Priority) -> Result<(), Error> {
         match self {
             Self::NoPolicy => within(server.world.timeout, server.request(missing)).await,
             Self::Peer(model) => model.call(server, missing).await,
-            Self::Ours { policy, .. } => policy.run(|| server.request(missing)).await,
+            Self::Ours { policy, .. } => policy.run(|| server.request(missing)).priority(priority).await,
         }
     }
 

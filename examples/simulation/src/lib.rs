@@ -7,6 +7,7 @@ pub mod harm;
 mod model;
 mod parallel;
 pub mod plot;
+pub mod priorities;
 pub mod record;
 pub mod report;
 pub mod rules;

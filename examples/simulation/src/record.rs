@@ -8,6 +8,10 @@ use std::time::Duration;
 pub struct Second {
     /// The calls that arrived.
     pub offered: usize,
+    /// Those of them whose priority was `High`.
+    pub high: usize,
+    /// Those of these that were served.
+    pub high_served: usize,
     /// The requests that reached the server.
     pub attempts: usize,
     /// The calls that our bulkhead refused.

@@ -9,7 +9,7 @@ use crate::drill::{self, Setting};
 use crate::harm::{self, Harm, LEAD, Score};
 use crate::rules::PEERS;
 use crate::scenario::{self, Figure, Setup, Target};
-use crate::{parallel, sweep};
+use crate::{parallel, priorities, sweep};
 
 /// What a command found.
 pub struct Report {
@@ -93,7 +93,8 @@ pub fn scenarios(setup: Setup) -> Report {
 /// Runs each case that has `only` in its name on each server.
 pub fn sweep(base: Setup, only: &str) -> Result<Report> {
     let setups = sweep::setups(base);
-    let cases = sweep::VARIATIONS.iter().chain(sweep::ADAPTIVE).map(|case| (case(base).name, case));
+    let cases =
+        sweep::VARIATIONS.iter().chain(sweep::ADAPTIVE).chain(&priorities::CASES).map(|case| (case(base).name, case));
     let cases: Vec<_> = cases.filter(|(name, _)| name.contains(only)).collect();
     ensure!(!cases.is_empty(), "no case has {only:?} in its name");
 

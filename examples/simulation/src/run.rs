@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use resilience::RejectionKind;
+use resilience::{Priority, RejectionKind};
 use tokio::task::{JoinSet, LocalSet};
 use tokio::time::{Instant, sleep_until, timeout};
 
@@ -35,7 +35,8 @@ impl World {
             sleep_until(began + seconds(now)).await;
             run.note_arrival(now);
             let process = turns.next().expect("a client has a process");
-            calls.spawn_local(run.clone().call(process, now as usize, rng.f64() < self.misses));
+            let priority = if self.high > 0.0 && rng.f64() < self.high { Priority::High } else { Priority::Normal };
+            calls.spawn_local(run.clone().call(process, now as usize, rng.f64() < self.misses, priority));
             now += Shape::Exponential.draw(&mut rng) / self.at(now).rate;
             while let Some(ended) = calls.try_join_next() {
                 ended.expect("no call panics");
@@ -65,10 +66,15 @@ impl Run {
         second.offered += 1;
     }
 
-    async fn call(self: Rc<Self>, process: usize, second: usize, missing: bool) {
+    async fn call(self: Rc<Self>, process: usize, second: usize, missing: bool, priority: Priority) {
         let arrived = Instant::now();
-        let outcome = within(self.server.world.patience, self.processes[process].call(&self.server, missing)).await;
+        let outcome =
+            within(self.server.world.patience, self.processes[process].call(&self.server, missing, priority)).await;
         let second = &mut self.record.borrow_mut().seconds[second];
+        if priority == Priority::High {
+            second.high += 1;
+            second.high_served += usize::from(matches!(outcome, Ok(()) | Err(Error::Missing)));
+        }
         match outcome {
             Ok(()) | Err(Error::Missing) => second.latencies.push(arrived.elapsed().as_secs_f32() * 1e3),
             Err(Error::Rejected(rejection)) if rejection.kind() == RejectionKind::BulkheadFull => second.shed += 1,

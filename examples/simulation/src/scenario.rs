@@ -108,7 +108,7 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    fn new(
+    pub(crate) fn new(
         name: &str,
         world: World,
         policy: PolicyBuilder,
@@ -128,7 +128,7 @@ impl Scenario {
     }
 }
 
-fn figure(name: &'static str, value: f64, target: Target) -> Figure {
+pub(crate) fn figure(name: &'static str, value: f64, target: Target) -> Figure {
     Figure { name, value, target }
 }
 

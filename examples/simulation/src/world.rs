@@ -13,6 +13,8 @@ pub struct World {
     pub stages: Vec<Stage>,
     /// The share of calls whose right answer is "not found".
     pub misses: f64,
+    /// The share of calls whose priority is `High`.
+    pub high: f64,
     /// Every client's limit on one attempt.
     pub timeout: Option<f64>,
     /// The caller drops its call after this long, as a web server does when its client leaves.

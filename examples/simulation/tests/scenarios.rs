@@ -3,8 +3,8 @@
 use resilience::{Policy, Retry};
 use simulation::client::Client;
 use simulation::scenario::{self, Scenario, Setup};
-use simulation::sweep;
 use simulation::world::Shape;
+use simulation::{priorities, sweep};
 
 /// 250 calls a second of normal traffic.
 fn setups() -> impl Iterator<Item = Setup> {
@@ -47,6 +47,14 @@ fn the_adaptive_bulkhead_keeps_goodput_and_latency_under_overload() {
 #[test]
 fn hedging_cuts_the_tail_for_little_extra_load() {
     setups().for_each(|setup| assert_met(scenario::stragglers(Setup { workers: 30, ..setup })));
+}
+
+#[test]
+fn high_calls_are_served_under_overload_before_each_kind_of_limit() {
+    for (case, setup) in priorities::CASES.into_iter().zip(setups()) {
+        assert_met(case(setup));
+    }
+    assert_missed(priorities::fixed(small()), Client::NoPolicy);
 }
 
 #[test]

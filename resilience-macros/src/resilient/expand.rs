@@ -70,19 +70,21 @@ impl Expansion<'_> {
     }
 
     fn begin(&self, variables: &[Variable]) -> TokenStream {
-        let ([call, cost], site) =
-            (["call", "cost"].map(hidden), begin_call(self.options, variables, self.is_blocking));
+        let ([call, cost, priority], site) =
+            (["call", "cost", "priority"].map(hidden), begin_call(self.options, variables, self.is_blocking));
         let key = self.options.key.iter().map(|key| {
             let span = blame(key.span());
             let path = self.path(span);
             quote_spanned!(span=> #path::set_key(&(#key), &mut #call);)
         });
-        let tokens = self.options.cost.iter();
+        let (tokens, given_priority) = (self.options.cost.iter(), self.options.priority.iter());
+        let path = self.path(Span::call_site());
         let fallback = self.options.fallback.as_ref().map(|_| quote!(#call.set_fallback();));
         quote! {
             let mut #call = #site;
             #(#key)*
             #(#call.set_cost({ let #cost: ::core::primitive::u32 = #tokens; #cost });)*
+            #(#call.set_priority({ let #priority: #path::Priority = #given_priority; #priority });)*
             #fallback
         }
     }
@@ -91,7 +93,7 @@ impl Expansion<'_> {
     fn in_turn(&self, function: &mut Function, variables: &[Variable]) -> Result<(TokenStream, TokenStream)> {
         let (retries, after_body) = (self.options.can_retry(), self.options.after_body());
         let is_kept = |variable: &Variable| retries || mentions(&after_body, &variable.name);
-        let uses: TokenStream = [&self.options.key, &self.options.cost]
+        let uses: TokenStream = [&self.options.key, &self.options.cost, &self.options.priority]
             .into_iter()
             .flatten()
             .chain([&after_body, &function.body])

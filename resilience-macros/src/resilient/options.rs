@@ -21,6 +21,7 @@ pub struct Options {
     pub krate: Option<Path>,
     pub key: Option<TokenStream>,
     pub cost: Option<TokenStream>,
+    pub priority: Option<TokenStream>,
     pub classify: Option<TokenStream>,
     pub on_reject: Option<TokenStream>,
     pub on_retry: Option<TokenStream>,
@@ -43,6 +44,7 @@ impl Parse for Options {
                 "crate" => options.krate = Some(parse_crate(value("my_crate::resilience")?)?),
                 "key" => options.key = code("tenant")?,
                 "cost" => options.cost = code("items.len() as u32")?,
+                "priority" => options.priority = code("Priority::High")?,
                 "classify" => options.classify = code("|result| Verdict::transient()")?,
                 "on_reject" => options.on_reject = code("MyError::Unavailable")?,
                 "on_retry" => options.on_retry = code("|error, retry| warn!(%error, retry.attempt)")?,
@@ -155,9 +157,8 @@ impl Options {
 
     /// The options that are expressions over the function's arguments.
     pub fn expressions(&mut self) -> impl Iterator<Item = &mut TokenStream> {
-        [&mut self.key, &mut self.cost, &mut self.classify, &mut self.on_reject, &mut self.on_retry, &mut self.fallback]
-            .into_iter()
-            .flatten()
+        let Self { key, cost, priority, classify, on_reject, on_retry, fallback, .. } = self;
+        [key, cost, priority, classify, on_reject, on_retry, fallback].into_iter().flatten()
     }
 
     /// Those of them that run after the body.

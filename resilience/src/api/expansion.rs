@@ -17,6 +17,7 @@ use crate::base::classify::dispatch::keep_kind;
 pub use crate::base::classify::dispatch::{Derived, Dispatch, judge_result};
 pub use crate::base::classify::{Classify, Known, Verdict};
 use crate::base::key::AsKey;
+pub use crate::base::priority::Priority;
 use crate::base::rejection::{FromRejection, Rejection};
 use crate::engine::{Call, KeepNothing, Retrying};
 pub use crate::engine::{KeepError, KeepResult, NoHook, Reporter};

@@ -5,4 +5,5 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failures;
 pub(crate) mod key;
+pub(crate) mod priority;
 pub(crate) mod rejection;

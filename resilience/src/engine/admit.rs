@@ -1,6 +1,6 @@
 //! The way in: an attempt waits out its backoff, takes the circuit's ticket, its tokens and a slot, and starts.
 
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::attempt::{State, Timing, Wait, WaitOn};
@@ -62,6 +62,9 @@ impl Call {
     #[inline(always)]
     pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let may_be_nested = context::is_in_use();
+        if may_be_nested {
+            self.inherit_priority();
+        }
         if let Some(circuit) = self.params.circuit() {
             match circuit.admit_if_clear() {
                 Some(ticket) if self.attempt.permits.ticket.is_none() && !may_be_nested => {
@@ -248,13 +251,13 @@ impl Call {
                     attempt.permits.notes.tokens_used = Some(params.cost);
                     return Ok(());
                 }
-                Progress::Refused => return Err(self.refuse(RateLimited, None)),
+                Progress::Refused(retry_after) => return Err(self.refuse(RateLimited, retry_after)),
                 Progress::Waiting(due) => (RateLimited, WaitOn::Tokens(id, due)),
             },
             (WaitOn::Slot(id), _, Some(bulkhead)) => {
-                attempt.permits.slot = bulkhead.collect(id, context::lender(StateId::of(bulkhead)), waker);
-                if attempt.permits.slot.is_some() {
-                    return Ok(());
+                if let Poll::Ready(slot) = bulkhead.collect(id, context::lender(StateId::of(bulkhead)), waker) {
+                    attempt.permits.slot = slot;
+                    return slot.map(drop).ok_or_else(|| self.refuse(BulkheadFull, None));
                 }
                 (BulkheadFull, wait.on)
             }

@@ -10,6 +10,7 @@ use super::plan::{Binding, KeyStates, Plan};
 use super::plan_cell::{PlanCell, PlanRef};
 use crate::base::classify::FailureKind;
 use crate::base::event::Event;
+use crate::base::priority::Priority;
 use crate::base::rejection::{LastError, RejectionKind};
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::circuit::CircuitBreaker;
@@ -74,6 +75,8 @@ pub(super) struct History {
     pub may_have_sent: bool,
     /// The retries or hedges so far, with the retries that were held back.
     pub extra_attempts: u32,
+    /// Its own, or once it has been polled that of a call around it.
+    pub priority: Option<Priority>,
     /// It can no longer be a first-try success, and has been counted as such.
     pub left_fast_path: bool,
     /// The last attempt that ran was a failure.
@@ -226,13 +229,14 @@ impl Call {
         if context::is_in_use() && !self.attempt.has_entered {
             self.begin_nested();
         }
-        let Self { params, attempt, .. } = self;
+        let Self { params, history, attempt } = self;
         attempt.has_entered = true;
         let frame = Frame {
             attempt: Some(attempt.number),
             cutoff: clock::earliest(params.deadline, times_out),
             circuit: params.circuit().map(StateId::of),
             bulkhead: params.bulkhead().map(StateId::of),
+            priority: history.priority,
             vouches: params.plan.vouches,
             ends_here: true,
         };

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::task;
 
 use super::nested::Nested;
+use crate::base::priority::Priority;
 use crate::mechanism::bulkhead::LenderId;
 use crate::runtime::clock::{self, Time};
 
@@ -23,6 +24,7 @@ pub(super) struct Frame {
     pub cutoff: Option<Time>,
     pub circuit: Option<StateId>,
     pub bulkhead: Option<StateId>,
+    pub priority: Option<Priority>,
     /// Its code says that its body is safe to repeat, whatever that does.
     pub vouches: bool,
     /// It is the attempt's own, and no copy for a task or a thread, so whoever ends the attempt reads its notes.
@@ -101,7 +103,7 @@ thread_local! {
         Top {
             is_in_use: Cell::new(false),
             is_changed: Cell::new(false),
-            frame: Cell::new(Frame { attempt: None, cutoff: None, circuit: None, bulkhead: None, vouches: false, ends_here: false }),
+            frame: Cell::new(Frame { attempt: None, cutoff: None, circuit: None, bulkhead: None, priority: None, vouches: false, ends_here: false }),
             lent_as: Cell::new(None),
             tokens_used: Cell::new(None),
             nested: Cell::new(Nested::NONE),
@@ -220,6 +222,11 @@ pub(super) fn holds_circuit(circuit: StateId) -> bool {
 /// The innermost enclosing attempt that holds this bulkhead.
 pub(super) fn lender(bulkhead: StateId) -> Option<LenderId> {
     search(|frame, notes| (frame.bulkhead == Some(bulkhead)).then(|| notes.name()))
+}
+
+/// That of the innermost enclosing attempt that has one.
+pub(super) fn priority() -> Option<Priority> {
+    search(|frame, _| frame.priority)
 }
 
 /// The nearest timeout or deadline of the enclosing attempts.

@@ -13,7 +13,7 @@
 //!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
 //! `blocking.rs` parks a thread where those yield a task, and `inline.rs` retries without a policy.
-//! `patience.rs` waits where a call would be refused.
+//! `patience.rs` waits where a call would be refused, and `priority.rs` says who goes first.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
 //! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
 //! `explain.rs` tells telemetry why an attempt failed, and where the time went.
@@ -38,6 +38,7 @@ mod on_retry;
 mod patience;
 mod plan;
 mod plan_cell;
+mod priority;
 mod retry;
 mod settle;
 mod stall;

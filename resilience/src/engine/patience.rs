@@ -23,7 +23,7 @@ impl Call {
 
     #[inline]
     pub(super) fn standing(&self) -> Standing {
-        Standing { patience: self.patience() }
+        Standing { priority: self.priority(), patience: self.patience() }
     }
 
     pub(super) fn is_patient_for_ever(&self) -> bool {

@@ -161,7 +161,7 @@ impl Call {
         let soon = self.note_answer();
         self.attempt.hand_in_ticket_by(&self.params, Health::Success, || soon.unwrap_or_else(clock::soon));
         self.attempt.release(&self.params, Some(false));
-        self.count_end(Counter::FirstTrySuccess);
+        self.count_end(Counter::FirstTrySuccess(self.priority()));
         true
     }
 
@@ -473,6 +473,7 @@ impl Call {
     #[inline(always)]
     fn count_end(&self, outcome: Counter) {
         self.count(outcome);
+        self.count_priority(outcome);
         if let Some(began) = self.history.began
             && let Some(histogram) = self.plan().policy_state.latency.get()
         {

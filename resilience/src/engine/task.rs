@@ -13,10 +13,12 @@ use crate::mechanism::bulkhead::LenderId;
 
 /// As [`tokio::spawn`], but the task is part of the attempt that spawns it.
 ///
-/// It sees that attempt's [`remaining`](crate::remaining) time and number, and an unsafe step in it stops the retries of
-/// the calls around it. Until the task has been awaited it might yet take one, so they are not retried or hedged
-/// meanwhile, even if they say `idempotent = true`. It does not share their circuits or slots, and like any task it runs
-/// on if it is not aborted.
+/// It sees that attempt's [`remaining`](crate::remaining) time, number and priority, and an unsafe step in it stops the
+/// retries of the calls around it.
+///
+/// Until the task has been awaited it might yet take such a step, so they are not retried or hedged meanwhile, even if
+/// they say `idempotent = true`. It does not share their circuits or slots, and like any task it runs on if it is not
+/// aborted.
 ///
 /// ```
 /// # use resilience::resilient;
@@ -37,7 +39,12 @@ use crate::mechanism::bulkhead::LenderId;
 /// Outside a tokio runtime.
 #[track_caller]
 pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> Task<F::Output> {
-    let frame = Frame { attempt: context::attempt(), cutoff: context::cutoff(), ..Frame::default() };
+    let frame = Frame {
+        attempt: context::attempt(),
+        cutoff: context::cutoff(),
+        priority: context::priority(),
+        ..Frame::default()
+    };
     let (start, parent) = (Nested::for_task(), context::search(|frame, notes| frame.attempt.map(|_| notes.name())));
     // The task might call `stop_retries` or commit, which nobody can vouch for.
     nested::count_stop(1);

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::base::priority::Priority;
 use crate::base::rejection::RejectionKind;
 use crate::runtime::sync::{Stripe, Striped};
 
@@ -42,8 +43,9 @@ impl StopReason {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Counter {
-    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt` and `OtherCall` in one write.
-    FirstTrySuccess,
+    /// A call that succeeded at its first attempt. It stands for `Succeeded`, `Attempt`, `OtherCall` and `NotShed` in
+    /// one write.
+    FirstTrySuccess(Priority),
     /// Any other call, counted as soon as it is known to be one.
     OtherCall,
     Succeeded,
@@ -58,19 +60,23 @@ pub(crate) enum Counter {
     OtherAnswer,
     Rejected(RejectionKind),
     Stopped(StopReason),
+    /// A call that a bulkhead or a rate limit refused.
+    Shed(Priority),
+    /// A call that ended in any other way.
+    NotShed(Priority),
 }
 
-const REJECTED: usize = 11;
+const REJECTED: usize = 13;
 const STOPPED: usize = REJECTED + RejectionKind::ALL.len();
-const COUNTERS: usize = STOPPED + StopReason::ALL.len();
+const SHED: usize = STOPPED + StopReason::ALL.len();
+const NOT_SHED: usize = SHED + Priority::ALL.len();
+const COUNTERS: usize = NOT_SHED + Priority::ALL.len();
 
 impl Counter {
     #[inline]
     fn index(self) -> usize {
         match self {
-            Self::FirstTrySuccess => 0,
-            Self::OtherCall => 1,
-            Self::Succeeded => 2,
+            Self::FirstTrySuccess(priority) => priority as usize,
             Self::Failed => 3,
             Self::Cancelled => 4,
             Self::Attempt => 5,
@@ -79,8 +85,12 @@ impl Counter {
             Self::Hedge => 8,
             Self::Fallback => 9,
             Self::OtherAnswer => 10,
+            Self::OtherCall => 11,
+            Self::Succeeded => 12,
             Self::Rejected(kind) => REJECTED + kind as usize,
             Self::Stopped(reason) => STOPPED + reason as usize,
+            Self::Shed(priority) => SHED + priority as usize,
+            Self::NotShed(priority) => NOT_SHED + priority as usize,
         }
     }
 }
@@ -123,6 +133,13 @@ impl Counters {
         self.stripes.iter().map(|stripe| stripe[index].load(Ordering::Relaxed)).sum()
     }
 
+    /// The first-try successes, and one more count.
+    fn first_tries_and(&self, other: Counter) -> u64 {
+        let [low, normal, high] = Priority::ALL.map(Counter::FirstTrySuccess);
+        let counts = self.stripes.iter().flat_map(|stripe| [low, normal, high, other].map(|one| &stripe[one.index()]));
+        counts.map(|count| count.load(Ordering::Relaxed)).sum()
+    }
+
     /// Counts up from one policy to the next.
     pub fn id(&self) -> u64 {
         self.id
@@ -130,12 +147,12 @@ impl Counters {
 
     /// The calls that the budget may count on.
     pub fn calls(&self) -> u64 {
-        self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherCall.index())
+        self.first_tries_and(Counter::OtherCall)
     }
 
     /// The attempts that ended in a success or a permanent error.
     pub fn answers(&self) -> u64 {
-        self.sum(Counter::FirstTrySuccess.index()) + self.sum(Counter::OtherAnswer.index())
+        self.first_tries_and(Counter::OtherAnswer)
     }
 
     pub fn totals(&self) -> Totals {
@@ -145,8 +162,12 @@ impl Counters {
 
 impl Totals {
     pub fn get(&self, counter: Counter) -> u64 {
-        let includes_first_tries = matches!(counter, Counter::Succeeded | Counter::Attempt);
+        let first_tries = |priority| self.counts[Counter::FirstTrySuccess(priority).index()];
         self.counts[counter.index()]
-            + if includes_first_tries { self.counts[Counter::FirstTrySuccess.index()] } else { 0 }
+            + match counter {
+                Counter::Succeeded | Counter::Attempt => Priority::ALL.into_iter().map(first_tries).sum(),
+                Counter::NotShed(priority) => first_tries(priority),
+                _ => 0,
+            }
     }
 }

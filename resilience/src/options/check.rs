@@ -130,7 +130,8 @@ impl Outline {
 }
 
 /// The attribute's own options, which the macro takes out before the rest come here.
-const CODE_ONLY: &[&str] = &["policy", "key", "cost", "classify", "on_reject", "on_retry", "fallback", "crate"];
+const CODE_ONLY: &[&str] =
+    &["policy", "key", "cost", "priority", "classify", "on_reject", "on_retry", "fallback", "crate"];
 
 const NOT_A_CONSTANT: &str =
     ". Write a literal, with text in quotes, or a constant; for a value known only at run time, use `Policy::builder`";

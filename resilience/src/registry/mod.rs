@@ -49,7 +49,8 @@ pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 pub(crate) use reload::Watch;
 pub use site::{Abilities, Site};
 pub use snapshot::{
-    BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, RateLimitSnapshot, ReloadSnapshot, SharedKeys, Snapshot,
+    BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, PrioritySnapshot, RateLimitSnapshot, ReloadSnapshot, SharedKeys,
+    Snapshot,
 };
 
 use crate::base::error::Error;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{Registry, RegistryState};
 use crate::base::event::{Cause, CircuitState};
 use crate::base::failures::RecentFailures;
+use crate::base::priority::Priority;
 use crate::base::rejection::RejectionKind;
 use crate::engine::PlanCell;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
@@ -94,11 +95,25 @@ pub struct PolicySnapshot {
     pub recent_failures: RecentFailures,
     /// The calls that are waiting with `patience`, for anything. No bulkhead or rate limit counts them as `queued`.
     pub patient_waiters: u64,
+    /// Its calls by priority, from the lowest. Empty until one has ended that was not `Normal`.
+    pub priorities: Vec<PrioritySnapshot>,
     /// The balance of the retry or hedge budget, if there is one.
     pub budget: Option<f64>,
     /// How long its calls took, after [`Registry::measure_latency`].
     pub latency: Option<Latency>,
     pub(crate) totals: Totals,
+}
+
+/// A policy's calls of one priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PrioritySnapshot {
+    /// Their own, or that of the calls around them.
+    pub priority: Priority,
+    /// Those that have ended.
+    pub calls: u64,
+    /// Those of them that a bulkhead or a rate limit refused.
+    pub shed: u64,
 }
 
 /// A circuit. All but the counts of keys and `recent_failures` is about the state that calls without a key meet.
@@ -301,6 +316,7 @@ impl PolicySnapshot {
             failures: plan.policy_state.failures.totals(),
             recent_failures: plan.policy_state.failures.recent(clock::now(), &plan.policy_state.context.switches),
             patient_waiters: plan.policy_state.patient_waiters.load(Ordering::Relaxed),
+            priorities: PrioritySnapshot::all(&totals),
             budget: plan.balance(),
             latency: plan.policy_state.latency.get().map(|histogram| histogram.read()),
             totals,
@@ -315,6 +331,16 @@ impl PolicySnapshot {
     /// The calls whose retries stopped for this reason.
     pub fn retries_stopped_by(&self, reason: StopReason) -> u64 {
         self.totals.get(Counter::Stopped(reason))
+    }
+}
+
+impl PrioritySnapshot {
+    fn all(totals: &Totals) -> Vec<Self> {
+        let all = Priority::ALL.map(|priority| {
+            let shed = totals.get(Counter::Shed(priority));
+            Self { priority, calls: shed + totals.get(Counter::NotShed(priority)), shed }
+        });
+        if all.iter().any(|one| one.priority != Priority::Normal && one.calls > 0) { all.into() } else { Vec::new() }
     }
 }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use resilience::Priority::{self, High, Low, Normal};
+use resilience::RejectionKind::{BulkheadFull, RateLimited};
 use resilience::{Bulkhead, Counts, Policy, RateLimit, Registry};
 use tests::{CONFLICT, FATAL, Outcome, PERMANENT, TRANSIENT, kind, let_tasks_run, ms};
 use tokio::sync::oneshot;
@@ -42,13 +44,13 @@ struct Live {
 }
 
 impl Live {
-    fn new(policy: &Policy, cost: u32) -> Self {
+    fn new(policy: &Policy, cost: u32, priority: Priority) -> Self {
         let ((start, started), (outcome, told)) = (oneshot::channel(), oneshot::channel());
         let body = async {
             start.send(()).unwrap();
             told.await.unwrap()
         };
-        Self { started, outcome, task: tokio::spawn(policy.run_once(body).cost(cost)) }
+        Self { started, outcome, task: tokio::spawn(policy.run_once(body).cost(cost).priority(priority)) }
     }
 }
 
@@ -82,6 +84,12 @@ async fn compare(model: &Model, live: &mut BTreeMap<usize, Live>, registry: &Reg
     assert_eq!((bulkhead.in_flight, bulkhead.queued), (model.running(), model.queued().len() as u64), "step {step}");
     assert_eq!(snapshot.rate_limit(NAME).unwrap().tokens, model.tokens as f64 / 1000.0, "step {step}");
     assert_eq!(snapshot.policy(NAME).unwrap().calls as usize, model.calls.len() - live.len(), "step {step}");
+    for counts in &snapshot.policy(NAME).unwrap().priorities {
+        let stages = model.calls.iter().filter(|call| call.priority == counts.priority).map(|call| call.stage);
+        let ended = Vec::from_iter(stages.filter(|stage| matches!(stage, Stage::Over | Stage::Refused(_))));
+        let shed = ended.iter().filter(|stage| matches!(stage, Stage::Refused(BulkheadFull | RateLimited))).count();
+        assert_eq!((counts.calls, counts.shed), (ended.len() as u64, shed as u64), "step {step}");
+    }
 }
 
 #[test]
@@ -91,6 +99,7 @@ fn the_engine_does_what_the_plain_model_does() {
         let circuit = circuit::Options::random(&mut rng);
         let (mut model, mut live) = (Model::new(random_options(&mut rng, circuit)), BTreeMap::<usize, Live>::new());
         let (policy, health) = (build(model.options, counts, &registry), pick(&mut rng, [0.3, 0.6, 0.9]));
+        let priorities = pick(&mut rng, [[Normal; 3], [Low, Normal, High], [Low, Low, High]]);
         for step in 0..300 {
             let running = live.keys().copied().filter(|id| model.calls[*id].stage == Stage::Running);
             match (rng.u32(0..100), rng.choice(Vec::from_iter(running)), rng.choice(live.keys().copied())) {
@@ -125,9 +134,9 @@ fn the_engine_does_what_the_plain_model_does() {
                     model.circuit.close(model.now);
                 }
                 _ => {
-                    let cost = pick(&mut rng, [0, 1, 1, 1, 3]);
-                    live.insert(model.calls.len(), Live::new(&policy, cost));
-                    model.begin(cost);
+                    let (cost, priority) = (pick(&mut rng, [0, 1, 1, 1, 3]), pick(&mut rng, priorities));
+                    live.insert(model.calls.len(), Live::new(&policy, cost, priority));
+                    model.begin(cost, priority);
                 }
             }
             let_tasks_run().await;

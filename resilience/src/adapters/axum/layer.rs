@@ -25,8 +25,9 @@ type Classifier = dyn Fn(&Response) -> Option<Verdict> + Send + Sync;
 /// Runs handlers under policies, and answers a refused request as a [`Failure`] does.
 ///
 /// A handler runs at most once, whatever `retry` or `hedge` say. Its response is judged by the policy's
-/// [`Http`](crate::Http) options. An outer middleware may add the request extensions [`Key`](crate::http::Key) and
-/// [`Cost`](crate::http::Cost). The state is the policy's, so a limit of 5 is 5 however many routes have the layer.
+/// [`Http`](crate::Http) options. An outer middleware may add the request extensions [`Key`](crate::http::Key),
+/// [`Cost`](crate::http::Cost) and [`Priority`](crate::Priority). The state is the policy's, so a limit of 5 is 5 however
+/// many routes have the layer.
 #[derive(Clone)]
 #[must_use = "a layer does nothing until it is added to a router"]
 pub struct PolicyLayer {

@@ -1,7 +1,7 @@
 //! What the HTTP adapters have in common. Needs the `http` feature, which `reqwest` and `axum` turn on.
 //!
-//! The rules themselves are a policy's [`Http`](crate::Http) options. [`Key`], [`Cost`] and [`Idempotent`] are request
-//! extensions:
+//! The rules themselves are a policy's [`Http`](crate::Http) options. [`Key`], [`Cost`], [`Priority`] and [`Idempotent`] are
+//! request extensions:
 //!
 //! ```
 //! use resilience::http::{Cost, Idempotent, Key};
@@ -33,6 +33,7 @@ pub(crate) use rules::{DEFAULT_RULES, fall_back, http_kind};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 
 use crate::base::key::AsKey;
+use crate::base::priority::Priority;
 use crate::engine::Call;
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -87,11 +88,14 @@ pub struct Cost(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Idempotent;
 
-/// Gives the call the request's [`Cost`] and [`Key`], and says whether there was a key.
+/// Gives the call the request's [`Cost`], [`Priority`] and [`Key`], and says whether there was a key.
 #[inline]
 pub(crate) fn read_extensions(call: &mut Call, extensions: &Extensions) -> bool {
     if let Some(Cost(cost)) = extensions.get() {
         call.set_cost(*cost);
+    }
+    if let Some(priority) = extensions.get::<Priority>() {
+        call.set_priority(*priority);
     }
     extensions.get().map(|key: &Key| call.set_key(key.text())).is_some()
 }

@@ -10,6 +10,7 @@ use super::fallback::LayerFallback;
 use super::service::PolicyService;
 use crate::api::policy::{ByClassify, ByFrom, NoFallback, Policy, WithFallback};
 use crate::base::classify::Verdict;
+use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
 use crate::engine::{Call, NoHook, Repeat, Retrying};
 
@@ -42,6 +43,7 @@ pub(super) struct Rules<Req> {
     is_safe: Option<Question<Req, bool>>,
     key: Option<Key<Req>>,
     cost: Option<Question<Req, u32>>,
+    priority: Option<Question<Req, Priority>>,
 }
 
 impl<Req> Rules<Req> {
@@ -53,6 +55,9 @@ impl<Req> Rules<Req> {
         }
         if let Some(cost) = &self.cost {
             call.set_cost(cost(request));
+        }
+        if let Some(priority) = &self.priority {
+            call.set_priority(priority(request));
         }
         let copy = self.copy.filter(|_| self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
         if copy.is_none() {
@@ -68,7 +73,8 @@ impl<Req> PolicyLayer<Req> {
     /// Sends each request once, whatever the policy says of retries and hedges. Once one may have been sent, the calls
     /// around it are not retried or hedged either.
     pub fn new(policy: Policy) -> Self {
-        let rules = Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None };
+        let rules =
+            Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None, priority: None };
         Self { rules, classify: ByClassify, reject: ByFrom, on_retry: NoHook, fallback: NoFallback }
     }
 
@@ -104,6 +110,12 @@ impl<Req, C, R, H, F> PolicyLayer<Req, C, R, H, F> {
     /// Sets the tokens that each attempt of a request takes from the rate limit. Default: 1.
     pub fn cost(mut self, cost: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
         self.rules.cost = Some(Arc::new(cost));
+        self
+    }
+
+    /// Sets a request's place in the queues. Default: that of the call around it, or `Normal`.
+    pub fn priority(mut self, priority: impl Fn(&Req) -> Priority + Send + Sync + 'static) -> Self {
+        self.rules.priority = Some(Arc::new(priority));
         self
     }
 
@@ -173,8 +185,15 @@ impl<S, Req, C: Clone, R: Clone, H: Clone, F: Clone> Layer<S> for PolicyLayer<Re
 
 impl<Req> Clone for Rules<Req> {
     fn clone(&self) -> Self {
-        let Self { policy, is_safe, key, cost, .. } = self;
-        Self { policy: policy.clone(), is_safe: is_safe.clone(), key: key.clone(), cost: cost.clone(), ..*self }
+        let Self { policy, is_safe, key, cost, priority, .. } = self;
+        Self {
+            policy: policy.clone(),
+            is_safe: is_safe.clone(),
+            key: key.clone(),
+            cost: cost.clone(),
+            priority: priority.clone(),
+            ..*self
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::hooks::{ByClassify, ByFrom, Classifier, NoFallback, Rejecter};
 use crate::base::classify::Verdict;
 use crate::base::key::AsKey;
+use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
 use crate::engine::{Call, KeepResult, NoHook, OnRetry, Reporter, Retrying};
 
@@ -56,6 +57,13 @@ impl<F: FnMut() -> Result<T, E>, T, E, C, R, H, N> Blocking<F, C, R, H, N> {
     #[inline]
     pub fn cost(mut self, cost: u32) -> Self {
         self.call.set_cost(cost);
+        self
+    }
+
+    /// As [`Run::priority`](super::Run::priority).
+    #[inline]
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.call.set_priority(priority);
         self
     }
 

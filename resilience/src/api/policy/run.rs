@@ -10,6 +10,7 @@ use super::hooks::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Operati
 use super::stored::{FallingBack, Hook, WithClassify, WithOnReject, WithOnRetry};
 use crate::base::classify::Verdict;
 use crate::base::key::AsKey;
+use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
 use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter, Retrying};
 
@@ -77,6 +78,13 @@ where
     #[inline]
     pub fn cost(mut self, cost: u32) -> Self {
         self.attempts.call_mut().set_cost(cost);
+        self
+    }
+
+    /// Sets its place in the queues, and that of the calls nested in it. Default: that of the call around it, or `Normal`.
+    #[inline]
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.attempts.call_mut().set_priority(priority);
         self
     }
 

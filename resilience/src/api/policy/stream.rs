@@ -10,6 +10,7 @@ use pin_project_lite::pin_project;
 use super::hooks::{ByClassify, ByFrom, ErrorClassifier, Fallback, NoFallback, Operation, Rejecter, WithFallback};
 use crate::base::classify::{FailureKind, Verdict};
 use crate::base::key::AsKey;
+use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
 use crate::engine::{Attempts, Call, KeepError, NoHook, OnRetry, Part, Reporter, Retrying, StreamGuard};
 
@@ -127,6 +128,11 @@ impl<F: Operation<Error = E>, E, C, R, H, N> RunStream<F, C, R, H, N> {
     /// As [`Run::cost`](super::Run::cost).
     pub fn cost(self, cost: u32) -> Self {
         self.set(|call| call.set_cost(cost))
+    }
+
+    /// As [`Run::priority`](super::Run::priority).
+    pub fn priority(self, priority: Priority) -> Self {
+        self.set(|call| call.set_priority(priority))
     }
 
     /// As [`Run::deadline`](super::Run::deadline), for the whole stream.

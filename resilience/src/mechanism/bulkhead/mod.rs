@@ -3,7 +3,7 @@
 //! The [`SlotTable`], under a lock, is the authority. While nobody waits, a freed slot is not returned to it but parked on
 //! the stripe that it came from, where the next attempt on that thread finds it. Before the table refuses or queues
 //! anyone it closes the stripes and takes their slots back. So a call is never refused while a slot is free, and since
-//! stripes stay closed while anyone waits, nobody overtakes the queue.
+//! stripes stay closed while anyone waits, no call gets past the queue.
 
 mod adaptive;
 #[cfg(test)]
@@ -12,7 +12,7 @@ mod slot_table;
 mod stalled;
 
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 pub(crate) use adaptive::Measurement;
@@ -95,8 +95,8 @@ impl ConcurrencyLimiter {
         })
     }
 
-    /// Takes a waiter's slot, if its turn has come.
-    pub fn collect(&self, id: WaiterId, lender: Option<LenderId>, waker: &Waker) -> Option<Slot> {
+    /// Takes a waiter's slot once its turn has come. `None` if a higher call has taken its place.
+    pub fn collect(&self, id: WaiterId, lender: Option<LenderId>, waker: &Waker) -> Poll<Option<Slot>> {
         self.update(&mut Wakers::default(), |locked, wakers| {
             // Stripes are open only while nobody sleeps, so this waiter has been called, and may have come late.
             self.reclaim(locked);

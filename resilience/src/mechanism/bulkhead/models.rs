@@ -8,7 +8,9 @@ use loom::cell::UnsafeCell;
 use loom::thread;
 
 use super::*;
+use crate::base::priority::Priority;
 use crate::options::Group;
+use crate::runtime::sync::Standing;
 
 const HERE: Stripe = Stripe(0);
 const THERE: Stripe = Stripe(2);
@@ -51,7 +53,7 @@ fn queue(slots: &ConcurrencyLimiter, lender: Option<LenderId>) -> (WaiterId, Arc
 }
 
 fn was_served(slots: &ConcurrencyLimiter, (id, woken): &(WaiterId, Arc<Woken>)) -> bool {
-    woken.0.load(Ordering::SeqCst) && slots.collect(*id, None, Waker::noop()).is_some()
+    woken.0.load(Ordering::SeqCst) && matches!(slots.collect(*id, None, Waker::noop()), Poll::Ready(Some(_)))
 }
 
 fn load(slots: &ConcurrencyLimiter) -> (u64, u64) {
@@ -137,6 +139,48 @@ fn a_waiter_that_leaves_as_it_is_served_loses_no_slot() {
         holder.join().unwrap();
         assert!(was_served(&slots, &next));
         assert_eq!(load(&slots), (1, 0));
+    });
+}
+
+/// A bulkhead of one slot, which is held, and one place, which a normal call has.
+fn full() -> (Arc<ConcurrencyLimiter>, Slot, (WaiterId, Arc<Woken>)) {
+    let slots = warm(1);
+    slots.configure(&Arc::new(BulkheadSettings { queue: 1, ..(*settings(1)).clone() }), &mut Deferred::default());
+    let (held, waiter) = (take(&slots, HERE).unwrap(), queue(&slots, None));
+    (slots, held, waiter)
+}
+
+fn queue_high(slots: &ConcurrencyLimiter) -> (WaiterId, Arc<Woken>) {
+    let caller = Caller { standing: Standing { priority: Priority::High, patience: None }, ..Caller::default() };
+    let woken = Arc::<Woken>::default();
+    let Acquired::Queued(id, _) = slots.acquire(None, caller, Some(&woken.clone().into())) else { panic!("refused") };
+    (id, woken)
+}
+
+#[test]
+fn a_slot_that_is_freed_as_a_higher_call_comes_to_a_full_queue_goes_to_that_call() {
+    loom::model(|| {
+        let (slots, held, (lower, woken)) = full();
+        let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
+        let higher = queue_high(&slots);
+        holder.join().unwrap();
+        // It was displaced, or else it had been called, and now keeps its place.
+        let collected = slots.collect(lower, None, Waker::noop());
+        assert!(woken.0.load(Ordering::SeqCst) && matches!(collected, Poll::Ready(None) | Poll::Pending));
+        assert!(was_served(&slots, &higher));
+        assert_eq!(load(&slots), (1, collected.is_pending().into()));
+    });
+}
+
+#[test]
+fn a_waiter_that_leaves_as_it_is_displaced_is_forgotten() {
+    loom::model(|| {
+        let (slots, _held, (lower, _)) = full();
+        let leaver = spawn(&slots, move |slots| slots.leave(lower));
+        queue_high(&slots);
+        leaver.join().unwrap();
+        assert!(!slots.locked.lock().table.queue.is_displaced(lower));
+        assert_eq!(load(&slots), (1, 1));
     });
 }
 

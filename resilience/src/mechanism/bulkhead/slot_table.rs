@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::adaptive::{Adaptive, Measurement};
 use super::stalled::Stalled;
+use crate::base::priority::Priority;
 use crate::options::BulkheadSettings;
 use crate::runtime::clock;
 use crate::runtime::sync::{Deferred, Queue, Rank, Standing, WaiterId, Wakers};
@@ -173,14 +174,11 @@ impl SlotTable {
     ) -> Option<(WaiterId, Duration)> {
         /// An attempt that is cut takes a moment to free its slot.
         const HANDOVER: Duration = Duration::from_millis(100);
-        let BulkheadSettings { queue, max_wait, .. } = *self.settings;
+        let max_wait = self.settings.max_wait;
         let has_cut = self.cut_stalled(self.queue.asleep() + 1, wakers);
         let max_wait = if has_cut { max_wait.max(HANDOVER) } else { max_wait };
-        let room = self.adaptive.as_ref().map_or(queue, |adaptive| adaptive.queue(queue));
-        let is_patient = caller.standing.patience.is_some();
-        let rivals = self.queue.asleep_of(|rank| is_patient || !rank.is_patient());
-        let has_room = has_cut || (rivals < room as usize && !max_wait.is_zero());
-        if !has_room && !is_patient {
+        let has_room = has_cut || (!max_wait.is_zero() && self.make_room(caller.standing, wakers));
+        if !has_room && caller.standing.patience.is_none() {
             return None;
         }
         self.queued_circuit = caller.circuit.filter(|_| self.queue.is_empty() || self.queued_circuit == caller.circuit);
@@ -190,6 +188,25 @@ impl SlotTable {
             self.nested.get_or_insert_default().insert(id, lender);
         }
         Some((id, if has_room { max_wait } else { Duration::ZERO }))
+    }
+
+    /// Whether the queue has room for a call, if need be in the place of a lower one. A patient call takes no place, so
+    /// it has room if it would have had.
+    fn make_room(&mut self, Standing { priority, patience }: Standing, wakers: &mut Wakers) -> bool {
+        let configured = self.settings.queue;
+        let usual = self.adaptive.as_ref().map_or(configured, |adaptive| adaptive.queue(configured)) as usize;
+        let most = if priority == Priority::High { configured as usize } else { usual };
+        if patience.is_some() {
+            return self.queue.asleep_of(|rank| rank.priority() >= priority) < most;
+        }
+        let rivals = self.queue.asleep_of(|rank| !rank.is_patient());
+        if rivals >= usual
+            && let Some((lower, _)) = self.queue.last_below(priority)
+        {
+            self.queue.displace(lower, wakers);
+            return true;
+        }
+        rivals < most
     }
 
     /// Whether none of the queue can run before one of the caller's probes has passed. Those then go ahead.
@@ -237,14 +254,18 @@ impl SlotTable {
         self.stalled.as_mut().is_some_and(|stalled| stalled.make_room(wanted, clock::soon(), wakers))
     }
 
-    /// A slot for a waiter that is being polled, if its turn has come.
+    /// A slot for a waiter that is being polled, once its turn has come, or `None` if it has been displaced.
     pub fn collect(
         &mut self,
         id: WaiterId,
         lender: Option<LenderId>,
         waker: &Waker,
         wakers: &mut Wakers,
-    ) -> Option<Slot> {
+    ) -> Poll<Option<Slot>> {
+        if self.queue.is_displaced(id) {
+            self.leave(id, wakers);
+            return Poll::Ready(None);
+        }
         let is_free = self.taken < self.limit().into();
         let turn = self.queue.arrive((id, 1), waker, wakers, |is_first| {
             let borrowed = lender.and_then(|lender| self.nested.get_or_insert_default().borrow(lender));
@@ -255,7 +276,7 @@ impl SlotTable {
             borrowed.unwrap_or_else(|| self.issue())
         });
         self.serve(wakers);
-        slot
+        slot.map_or(Poll::Pending, |slot| Poll::Ready(Some(slot)))
     }
 
     pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {

@@ -22,6 +22,7 @@ use local_quota::LocalQuota;
 pub(crate) use local_quota::{TopUp, Usage, at_lower_rate};
 use token_batch::TokenBatch;
 
+use crate::base::priority::Priority;
 use crate::mechanism::keyed::State;
 use crate::options::{Options, RateLimitSettings};
 use crate::runtime::clock::{self, Time};
@@ -30,7 +31,7 @@ use crate::runtime::sync::{
     Deferred, HasQueue, MutexGuard, Published, Queue, QueueLock, Rank, Standing, WaiterId, Wakers, weight,
 };
 
-/// Patient calls leave tokens for those that cannot wait, for this long after one has come.
+/// Patient calls leave tokens for those that cannot wait and are no lower, for this long after one has come.
 const SPARED_FOR: Duration = Duration::from_secs(60);
 
 pub(crate) struct RateLimiter {
@@ -49,8 +50,8 @@ struct Locked {
     queue: Queue,
     /// The size of the batch that is out.
     batched: u64,
-    /// When a call last came that could not wait at all.
-    last_hurried: Option<Time>,
+    /// When a call of each priority last came that could not wait at all.
+    last_hurried: [Option<Time>; Priority::ALL.len()],
 }
 
 pub(crate) enum Tokens {
@@ -68,8 +69,8 @@ pub(crate) enum Tokens {
 
 pub(crate) enum Progress {
     Taken,
-    /// New settings have put the tokens out of reach.
-    Refused,
+    /// A higher call or new settings have put the tokens out of reach. The time is as in [`Tokens::Refused`].
+    Refused(Option<Duration>),
     /// Look again when woken, and at this time.
     Waiting(Option<Time>),
 }
@@ -85,7 +86,14 @@ pub(crate) struct Status {
 impl RateLimiter {
     fn create(settings: Arc<RateLimitSettings>) -> Self {
         let bucket = Bucket::new(&settings, clock::now());
-        let locked = Locked { settings, bucket, quota: None, queue: Queue::default(), batched: 0, last_hurried: None };
+        let locked = Locked {
+            settings,
+            bucket,
+            quota: None,
+            queue: Queue::default(),
+            batched: 0,
+            last_hurried: Default::default(),
+        };
         Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: QueueLock::new(locked) }
     }
 
@@ -116,7 +124,7 @@ impl RateLimiter {
         self.update(&mut Wakers::default(), |locked, now, wakers| {
             let (rank, max_wait) = (standing.rank(), locked.settings.max_wait);
             if max_wait.is_zero() && !rank.is_patient() {
-                locked.last_hurried = Some(now);
+                locked.last_hurried[standing.priority as usize] = Some(now);
             }
             let is_first = locked.is_first(rank, cost, now);
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
@@ -141,6 +149,7 @@ impl RateLimiter {
                 return Tokens::Refused(Some(wait));
             };
             let id = locked.queue.join(rank, cost, waker);
+            locked.displace_below(standing.priority, now, wakers);
             let due = locked.serve(now, Some(id), wakers);
             Tokens::Queued { id, max_wait, due }
         })
@@ -149,11 +158,15 @@ impl RateLimiter {
     /// Takes a waiter's tokens, if its turn has come.
     pub fn collect(&self, id: WaiterId, cost: u32, waker: &Waker) -> Progress {
         self.update_for(Some(id), &mut Wakers::default(), |locked, now, wakers| {
+            if locked.queue.is_displaced(id) {
+                locked.queue.leave(id, wakers);
+                return Progress::Refused(locked.wait_of_newcomer(id.rank(), cost, now));
+            }
             let Locked { bucket, quota, queue, .. } = locked;
             let outcome = queue.arrive((id, cost), waker, wakers, |is_first| {
                 match bucket.as_mut().filter(|bucket| bucket.can_ever_hold(cost)) {
                     Some(bucket) => (is_first && take(bucket, quota, cost)).then_some(Progress::Taken),
-                    None => Some(Progress::Refused),
+                    None => Some(Progress::Refused(None)),
                 }
             });
             let due = locked.serve(now, Some(id), wakers);
@@ -272,7 +285,8 @@ impl Locked {
     /// The time until a call can have its tokens, after those `ahead` of it. `None` if it never can.
     fn wait_for(&self, ahead: u64, rank: Rank, cost: u32, now: Time) -> Option<Duration> {
         let bucket = self.bucket.as_ref().filter(|bucket| bucket.can_ever_hold(cost))?;
-        let spares = rank.is_patient() && self.last_hurried.is_some_and(|last| now.since(last) < SPARED_FOR);
+        let is_recent = |last: &Option<Time>| last.is_some_and(|last| now.since(last) < SPARED_FOR);
+        let spares = rank.is_patient() && self.last_hurried[rank.priority() as usize..].iter().any(is_recent);
         let spared = if spares { self.settings.burst?.saturating_sub(cost).div_ceil(2) } else { 0 };
         let tokens = ahead + u64::from(cost);
         let for_quota = self.quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens));
@@ -281,6 +295,17 @@ impl Locked {
 
     fn wait_of_newcomer(&self, rank: Rank, cost: u32, now: Time) -> Option<Duration> {
         self.wait_for(self.queue.weight_ahead_of(rank) + weight(cost) - u64::from(cost), rank, cost, now)
+    }
+
+    /// A call of this priority has joined. Refuses the lower ones whose tokens are no longer due within `max_wait`.
+    fn displace_below(&mut self, priority: Priority, now: Time, wakers: &mut Wakers) {
+        while let Some((id, cost)) = self.queue.last_below(priority) {
+            let ahead = self.queue.weight_ahead_of(id.rank()) - u64::from(cost);
+            if self.wait_for(ahead, id.rank(), cost, now).is_some_and(|wait| wait <= self.settings.max_wait) {
+                return;
+            }
+            self.queue.displace(id, wakers);
+        }
     }
 
     /// Whether a newcomer may take what is in the bucket.

@@ -88,6 +88,25 @@ fn a_waiter_that_leaves_as_it_is_served_loses_no_token() {
 }
 
 #[test]
+fn a_token_that_is_refunded_as_a_higher_call_comes_to_a_full_queue_goes_to_that_call() {
+    loom::model(|| {
+        let settings = Arc::new(RateLimitSettings { max_wait: YEAR, ..(*settings(1)).clone() });
+        let limiter = Arc::new(RateLimiter::new(&"model".into(), settings, &Arc::default()));
+        assert!(take(&limiter, 1));
+        let ((lower, lower_woken), woken) = (queue(&limiter, 1), Arc::<Woken>::default());
+        let refund = spawn(&limiter, |limiter| limiter.settle(1, 0));
+        let high = Standing { priority: Priority::High, patience: None };
+        let Tokens::Queued { id, .. } = limiter.take(1, high, || None, Some(&woken.clone().into())) else {
+            panic!("not queued")
+        };
+        refund.join().unwrap();
+        assert!(lower_woken.0.load(Ordering::SeqCst));
+        assert!(!matches!(limiter.collect(lower, 1, Waker::noop()), Progress::Taken));
+        assert!(was_served(&limiter, &(id, woken), 1) && !take(&limiter, 1));
+    });
+}
+
+#[test]
 fn a_reload_that_races_with_a_caller_makes_no_tokens() {
     loom::model(|| {
         let limiter = limiter(1);

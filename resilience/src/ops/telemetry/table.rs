@@ -94,6 +94,28 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
         },
     },
     Metric {
+        name: "resilience_priority_calls",
+        unit: "{call}",
+        labels: &["policy", "priority"],
+        help: "Calls that have ended, by priority. Absent while all are normal.",
+        read: |all, put| {
+            for policy in &all.policies {
+                policy.priorities.iter().for_each(|one| put(&[&policy.name, one.priority.as_str()], one.calls));
+            }
+        },
+    },
+    Metric {
+        name: "resilience_priority_shed",
+        unit: "{call}",
+        labels: &["policy", "priority"],
+        help: "Calls that a bulkhead or a rate limit refused, by priority. Absent while all are normal.",
+        read: |all, put| {
+            for policy in &all.policies {
+                policy.priorities.iter().for_each(|one| put(&[&policy.name, one.priority.as_str()], one.shed));
+            }
+        },
+    },
+    Metric {
         name: "resilience_hedges",
         unit: "{hedge}",
         labels: &["policy"],

@@ -3,14 +3,18 @@
 //! Nothing is ever handed to a waiter, who might not be there to use it. A waiter is *called* when what it needs is free,
 //! and takes that itself when it is polled. Meanwhile it is held for it, but only for [`GRACE`]. After that the waiter is
 //! in no list, and if it ever comes it has its old place.
+//!
+//! A sleeper can be *displaced* by a call of higher priority. It is woken, and learns of that when it is polled.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 
 use super::Wakers;
 use super::queue_lock::{Watch, Watched};
 use super::rank::{Rank, WaiterId};
+use crate::base::priority::Priority;
 use crate::runtime::clock::{self, Time};
 use crate::runtime::timer::GRACE;
 
@@ -40,6 +44,8 @@ pub(crate) struct Waiters {
     asleep: BTreeMap<WaiterId, Sleeper>,
     /// With the time at which each call lapses.
     called: BTreeMap<WaiterId, (u32, Time)>,
+    /// Until each comes or leaves. They are no longer in the queue.
+    displaced: BTreeSet<WaiterId>,
     /// The needs of those that are called.
     held: u64,
     /// Their [`weight`].
@@ -65,6 +71,7 @@ impl Waiters {
         Self {
             asleep: BTreeMap::new(),
             called: BTreeMap::new(),
+            displaced: BTreeSet::new(),
             held: 0,
             called_weight: 0,
             by_rank: [(0, 0); Rank::COUNT],
@@ -153,6 +160,27 @@ impl Waiters {
         }
     }
 
+    /// The next sleeper to be displaced by a call of this priority, and its need: the newest of the lowest that are not
+    /// patient.
+    pub fn last_below(&self, priority: Priority) -> Option<(WaiterId, u32)> {
+        let is_lower =
+            |rank: &Rank| self.by_rank[rank.index()].0 > 0 && !rank.is_patient() && rank.priority() < priority;
+        let rank = Rank::all().filter(is_lower).min_by_key(|rank| (rank.priority(), Reverse(*rank)))?;
+        self.asleep.range(rank.places()).next_back().map(|(id, sleeper)| (*id, sleeper.need))
+    }
+
+    pub fn displace(&mut self, id: WaiterId, wakers: &mut Wakers) {
+        if let Some(Sleeper { waker, .. }) = self.remove_sleeper(id) {
+            self.displaced.insert(id);
+            wakers.push(waker);
+        }
+    }
+
+    /// If so, it has to [`leave`](Self::leave) and not [`arrive`](Self::arrive).
+    pub fn is_displaced(&self, id: WaiterId) -> bool {
+        self.displaced.contains(&id)
+    }
+
     /// A waiter is being polled. If it has been called, `take` is tried, and told whether no older waiter is asleep.
     /// Unless that gives something, it sleeps on.
     pub fn arrive<T>(
@@ -182,6 +210,8 @@ impl Waiters {
             (self.held, self.called_weight) = (self.held - u64::from(need), self.called_weight - weight(need));
         } else if let Some(Sleeper { waker, .. }) = self.remove_sleeper(id) {
             wakers.discard(waker);
+        } else {
+            self.displaced.remove(&id);
         }
     }
 

@@ -1,34 +1,41 @@
 //! Who stands before whom in a queue.
 
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::time::Duration;
+
+use crate::base::priority::Priority;
 
 /// What a call brings to a queue.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Standing {
+    pub priority: Priority,
     /// How much longer it may wait where it would be refused.
     pub patience: Option<Duration>,
 }
 
 impl Standing {
     pub fn rank(self) -> Rank {
-        Rank(ORDINARY | u8::from(self.patience.is_some()))
+        Rank(ORDINARY + 2 * (Priority::High as u8 - self.priority as u8) + u8::from(self.patience.is_some()))
     }
 }
 
-/// A waiter counts as older than all those of a greater rank. Each class has two: the second is for patient waiters.
+/// A waiter counts as older than all those of a greater rank. Each class has two for each priority, from the
+/// highest down, and the second of those is for patient waiters.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Rank(u8);
 
 const PATIENT: u8 = 1;
+/// The ranks in a class.
+const CLASS: u8 = 2 * Priority::ALL.len() as u8;
 const AHEAD: u8 = 0;
-const ORDINARY: u8 = 2;
-const BEHIND: u8 = 4;
+const ORDINARY: u8 = CLASS;
+const BEHIND: u8 = 2 * CLASS;
 /// The bits of a [`WaiterId`] that are below its rank.
-const AGE_BITS: u32 = 60;
+const AGE_BITS: u32 = 59;
 
 impl Rank {
-    pub(super) const COUNT: usize = BEHIND as usize + 2;
+    pub(super) const COUNT: usize = (BEHIND + CLASS) as usize;
 
     pub(super) fn all() -> impl Iterator<Item = Self> {
         (0..Self::COUNT as u8).map(Self)
@@ -42,14 +49,23 @@ impl Rank {
         WaiterId(NonZeroU64::MIN.saturating_add(u64::from(self.0) << AGE_BITS | joined))
     }
 
+    /// All of its places.
+    pub(super) fn places(self) -> Range<WaiterId> {
+        self.place(0)..Self(self.0 + 1).place(0)
+    }
+
+    pub fn priority(self) -> Priority {
+        Priority::ALL[Priority::High as usize - usize::from(self.0 % CLASS / 2)]
+    }
+
     /// Before all ordinary waiters.
     pub fn ahead(self) -> Self {
-        Self(AHEAD | self.0 & PATIENT)
+        Self(AHEAD + self.0 % CLASS)
     }
 
     /// After them all.
     pub fn behind(self) -> Self {
-        Self(BEHIND | self.0 & PATIENT)
+        Self(BEHIND + self.0 % CLASS)
     }
 
     pub fn is_ahead(self) -> bool {

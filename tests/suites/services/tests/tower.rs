@@ -260,6 +260,17 @@ async fn each_key_has_its_own_limit_and_a_request_takes_its_cost() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_higher_request_takes_the_place_of_a_lower_one() {
+    use resilience::Priority::{High, Low};
+    let subject = guarded(|policy| policy.bulkhead(resilience::Bulkhead::new().concurrency(1).queue(1)));
+    let layer = PolicyLayer::new(subject.policy().clone()).priority(|priority| *priority);
+    let service = layer.layer(slow(&Recorder::default(), Ok(())));
+    let send = |priority| service.clone().oneshot(priority);
+    let (first, second, third) = tokio::join!(send(Low), send(Low), send(High));
+    assert_eq!((first, kind(second), third), (Ok(()), RejectionKind::BulkheadFull, Ok(())));
+}
+
+#[tokio::test(start_paused = true)]
 async fn hooks_serve_an_error_type_that_knows_nothing_of_us() {
     let subject = retrying();
     let service = PolicyLayer::idempotent(subject.policy().clone())

@@ -1,6 +1,9 @@
 //! Overlapping calls of one attempt each, under a circuit, a rate limit and a bulkhead.
 
+use std::cmp::Reverse;
+
 use resilience::RejectionKind::{self, BulkheadFull, CircuitOpen, RateLimited};
+use resilience::{CircuitState, Priority};
 
 use super::circuit::{self, Circuit, Counted};
 
@@ -25,8 +28,11 @@ pub enum Stage {
 pub struct Call {
     pub stage: Stage,
     cost: u32,
+    pub priority: Priority,
     /// The circuit's changes of state when it admitted the call.
     admitted_in: u32,
+    /// It queued as a probe.
+    is_ahead: bool,
 }
 
 pub struct Model {
@@ -49,13 +55,17 @@ impl Model {
         self.calls.iter().filter(|call| call.stage == Stage::Running).count() as u64
     }
 
+    /// In the order in which they are served.
     pub fn queued(&self) -> Vec<usize> {
-        (0..self.calls.len()).filter(|&id| matches!(self.calls[id].stage, Stage::Queued { .. })).collect()
+        let mut queued =
+            Vec::from_iter((0..self.calls.len()).filter(|&id| matches!(self.calls[id].stage, Stage::Queued { .. })));
+        queued.sort_by_key(|&id| (!self.calls[id].is_ahead, Reverse(self.calls[id].priority)));
+        queued
     }
 
-    pub fn begin(&mut self, cost: u32) {
+    pub fn begin(&mut self, cost: u32, priority: Priority) {
         let (id, price) = (self.calls.len(), u64::from(cost) * 1000);
-        self.calls.push(Call { stage: Stage::Over, cost: 0, admitted_in: 0 });
+        self.calls.push(Call { stage: Stage::Over, cost: 0, priority, admitted_in: 0, is_ahead: false });
         if !self.admit(id) {
             return self.leave(id, Stage::Refused(CircuitOpen), None);
         }
@@ -65,11 +75,18 @@ impl Model {
         (self.tokens, self.calls[id].cost) = (self.tokens - price, cost);
         if self.running() < self.options.concurrency.into() {
             self.calls[id].stage = Stage::Running;
-        } else if self.queued().len() < self.options.queue as usize {
+        } else if self.queued().len() < self.options.queue as usize || self.displace_below(priority) {
+            self.calls[id].is_ahead = self.circuit.state != CircuitState::Closed;
             self.calls[id].stage = Stage::Queued { until: self.now + self.options.max_wait };
         } else {
             self.leave(id, Stage::Refused(BulkheadFull), None);
         }
+    }
+
+    fn displace_below(&mut self, priority: Priority) -> bool {
+        let last = self.queued().into_iter().rev().min_by_key(|&id| self.calls[id].priority);
+        let lower = last.filter(|&id| self.calls[id].priority < priority);
+        lower.inspect(|&id| self.leave(id, Stage::Refused(BulkheadFull), None)).is_some()
     }
 
     /// Ends a call, with its outcome if that is one that counts.

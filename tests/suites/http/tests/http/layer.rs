@@ -11,7 +11,7 @@ use http_tests::*;
 use resilience::axum::{Failure, PolicyLayer};
 use resilience::http::Key;
 use resilience::reqwest::{error_for_status, forward_body};
-use resilience::{Policy, Registry, Verdict};
+use resilience::{Policy, Priority, Registry, Verdict};
 use serde_json::{Value, json};
 use tests::{Fault, Recorder, TRANSIENT, ms, record_logs};
 
@@ -68,6 +68,28 @@ async fn a_limit_is_one_total_over_all_routes_and_a_full_bulkhead_is_503() {
     holder.abort();
     until(|| setup.in_flight() == 0).await;
     assert_eq!(fetch(format!("{url}/b")).await.status(), 200);
+}
+
+#[tokio::test]
+async fn a_request_with_a_higher_priority_takes_the_place_of_one_that_waits() {
+    let setup = Setup::new(&["bulkhead = { concurrency = 1, queue = 1 }"]);
+    let app = Router::new().route("/hang", get(pending::<()>)).route("/{any}", get(async || ()));
+    let rank = async |mut request: Request| {
+        if request.uri().path() == "/pay" {
+            request.extensions_mut().insert(Priority::High);
+        }
+        request
+    };
+    let url = serve(app.layer(PolicyLayer::new(setup.policy.clone())).layer(map_request(rank))).await;
+    let holder = tokio::spawn(fetch(format!("{url}/hang")));
+    until(|| setup.in_flight() == 1).await;
+    let browse = tokio::spawn(fetch(format!("{url}/browse")));
+    until(|| setup.registry.snapshot().bulkheads[0].queued == 1).await;
+
+    let pay = tokio::spawn(fetch(format!("{url}/pay")));
+    assert_eq!(status_and_reason(browse.await.unwrap()).await, (503, "bulkhead_full".into()));
+    holder.abort();
+    assert_eq!(pay.await.unwrap().status(), 200);
 }
 
 #[tokio::test]

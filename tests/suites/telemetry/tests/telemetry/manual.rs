@@ -12,7 +12,8 @@ async fn full_scrape() -> String {
     let registry = crate::stranded().await;
     registry.measure_latency();
     let policy = resilience::Policy::builder("p").retry(resilience::Retry::new()).bulkhead("p");
-    tests::calls(&policy.build_in(&registry).unwrap(), 1, Err(tests::FATAL)).await;
+    let policy = policy.build_in(&registry).unwrap();
+    policy.run_once(async { Err::<(), _>(tests::FATAL) }).priority(resilience::Priority::High).await.unwrap_err();
     resilience::telemetry::prometheus::scrape(&registry)
 }
 

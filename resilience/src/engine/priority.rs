@@ -1,0 +1,38 @@
+//! A call's priority: its own, or that of the call around it.
+
+use super::attempt::State;
+use super::call::Call;
+use super::context;
+use crate::base::priority::Priority;
+use crate::base::rejection::RejectionKind::{BulkheadFull, RateLimited};
+use crate::mechanism::counters::Counter;
+
+impl Call {
+    /// It does nothing once the call has been polled.
+    #[inline]
+    pub fn set_priority(&mut self, priority: Priority) {
+        if matches!(self.attempt.state, State::New) {
+            self.history.priority = Some(priority);
+        }
+    }
+
+    #[inline]
+    pub(super) fn priority(&self) -> Priority {
+        self.history.priority.unwrap_or_default()
+    }
+
+    #[cold]
+    pub(super) fn inherit_priority(&mut self) {
+        self.history.priority = self.history.priority.or_else(context::priority);
+    }
+
+    /// Counts the end of a call under its priority, unless `outcome` does that too.
+    #[inline(always)]
+    pub(super) fn count_priority(&self, outcome: Counter) {
+        match outcome {
+            Counter::FirstTrySuccess(_) => {}
+            Counter::Rejected(BulkheadFull | RateLimited) => self.count(Counter::Shed(self.priority())),
+            _ => self.count(Counter::NotShed(self.priority())),
+        }
+    }
+}
