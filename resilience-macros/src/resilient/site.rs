@@ -32,7 +32,7 @@ pub fn begin_call(options: &Options, variables: &[Variable], is_blocking: bool) 
     });
     let policy = optional(options.policy.as_ref(), &path);
     let (retry, hedge, reject) = (options.can_retry(), options.can_hedge(), options.can_reject());
-    let (key, cut_short) = (options.key.is_some(), !is_blocking);
+    let cut_short = !is_blocking;
     quote!({
         const __ENTRIES: &[#path::Entry<'static>] = &[#(#entries),*];
         const _: () = {
@@ -47,7 +47,7 @@ pub fn begin_call(options: &Options, variables: &[Variable], is_blocking: bool) 
             __path,
             #policy,
             __ENTRIES,
-            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject, key: #key, cut_short: #cut_short },
+            #path::Abilities { retry: #retry, hedge: #hedge, reject: #reject, cut_short: #cut_short },
             (::core::file!(), ::core::line!()),
         );
         #path::submit!(&__SITE);

@@ -53,6 +53,7 @@ const LONGEST: usize = 64;
 pub(crate) struct HashedKey<'a> {
     pub text: &'a str,
     pub hash: u64,
+    whole: &'a str,
 }
 
 /// Holds a shortened key.
@@ -62,13 +63,34 @@ impl<'a> HashedKey<'a> {
     #[inline]
     pub fn new(key: &'a str, buffer: &'a mut Buffer) -> Self {
         let text = if key.len() <= LONGEST { key } else { shorten(key, buffer.insert([0; _])) };
-        Self { text, hash: Self::hash(text) }
+        Self { text, hash: Self::hash(text), whole: key }
+    }
+
+    /// `None` if the key is kept whole.
+    pub fn digest(self) -> Option<Digest> {
+        #[cfg(feature = "redis")]
+        let digest = || Some(Digest(sha1_smol::Sha1::from(self.whole).digest().bytes()));
+        #[cfg(not(feature = "redis"))]
+        let digest = || None;
+        if self.whole.len() > LONGEST { digest() } else { None }
     }
 
     #[inline]
     pub fn hash(text: &str) -> u64 {
         static SEED: Lazy<foldhash::quality::RandomState> = Lazy::new(Default::default);
         SEED.hash_one(text)
+    }
+}
+
+/// A hash of a long key on which all processes agree, as they do not on the one that shortens it.
+#[derive(Clone, Copy)]
+pub(crate) struct Digest([u8; 20]);
+
+impl Digest {
+    /// The shortened key, with this in place of its own hash.
+    pub fn spell(self, shortened: &str) -> String {
+        let start = shortened.trim_end_matches(|c| c != '#');
+        self.0.iter().fold(start.to_owned(), |text, byte| text + &format!("{byte:02x}"))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use super::sharing::{Membership, TaskHealth};
 use super::{Registry, Shared};
 use crate::base::error::Error;
 use crate::mechanism::circuit::CircuitBreaker;
@@ -21,8 +22,8 @@ impl Registry {
         let joined = |_| Error::new("the registry has joined a fleet already");
         self.0.context.fleet.set(AtomicBool::new(false)).map_err(joined)?;
         let live = &mut self.state().live;
-        live.instances = Some(instances);
-        live.shared.iter().for_each(|state| live.divide_quota(state));
+        live.fleet = Some(Membership { instances, task: TaskHealth::Running });
+        live.shared.iter().for_each(|state| live.match_to_fleet(state));
         Ok(FleetLink(Arc::downgrade(&self.0), self.0.context.clone()))
     }
 }
@@ -42,10 +43,28 @@ impl FleetLink {
     pub fn set_reachable(&self, reachable: bool) {
         self.1.fleet.get().into_iter().for_each(|flag| flag.store(reachable, Ordering::SeqCst));
     }
+
+    /// A change for the worse is logged, and `check()` reports it for as long as it lasts.
+    pub fn set_health(&self, health: TaskHealth) {
+        let Some(registry) = self.0.upgrade().map(Registry) else { return };
+        {
+            let live = &mut registry.state().live;
+            let Some(fleet) = live.fleet.as_mut().filter(|fleet| fleet.task != health) else { return };
+            fleet.task = health;
+            live.shared.iter().for_each(|state| live.match_to_fleet(state));
+        }
+        match health.problem() {
+            // It is also how every process ends.
+            Some(problem) if health == TaskHealth::Stopped => tracing::warn!("{problem}"),
+            Some(problem) => tracing::error!("{problem}"),
+            None => {}
+        }
+    }
 }
 
 impl Drop for FleetLink {
     fn drop(&mut self) {
         self.set_reachable(false);
+        self.set_health(TaskHealth::Stopped);
     }
 }

@@ -191,7 +191,7 @@ impl RateLimitHandle {
 
     /// As [`settle`](Self::settle), for a key that has a limit of its own.
     pub fn settle_key<Kind>(&self, key: impl AsKey<Kind>, reserved: u32, used: u32) {
-        if let Some(limit) = key.with_text(|key| self.0.find(key)) {
+        if let Some(limit) = key.with_text(|key| self.0.find_to_change(key)) {
             limit.settle(reserved, used);
         }
     }

@@ -9,7 +9,7 @@ use super::model::{Model, Touched};
 use super::name_table::NameTable;
 use super::orphans::Orphan;
 use super::resolved_policy::ResolvedPolicy;
-use super::sharing::is_shared;
+use super::sharing::{Membership, is_shared};
 use super::site::FunctionId;
 use crate::engine::{Binding, Bindings, Plan, PlanCell, PolicyState};
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
@@ -33,8 +33,7 @@ pub(super) struct Live {
     pub rate_limits: NameTable<Keyed<RateLimiter>>,
     /// The states that say `shared = true`.
     pub shared: BTreeSet<StateId>,
-    /// The expected size of the fleet, once the registry has joined one.
-    pub instances: Option<u32>,
+    pub fleet: Option<Membership>,
     /// The warnings that still hold, by policy, so that a reload does not repeat them.
     warned: HashMap<Arc<str>, Vec<String>>,
 }
@@ -53,10 +52,10 @@ impl Live {
             };
             if shared {
                 self.shared.insert(state.clone());
-                self.divide_quota(state);
             } else {
                 self.shared.remove(state);
             }
+            self.match_to_fleet(state);
         }
         for name in &touched.policies {
             self.tie_to_function(name, model, later);
@@ -71,14 +70,6 @@ impl Live {
             && let Some(of_type) = self.circuits.get(policy)
         {
             function.add_type(of_type, |circuit| circuit.take_over_force(&function.unkeyed, later));
-        }
-    }
-
-    /// In a fleet, a shared rate limit starts with one instance's part of its quota.
-    pub fn divide_quota(&self, state: &StateId) {
-        let limit = self.rate_limits.get(&state.name).filter(|_| state.kind == Group::RateLimit);
-        if let (Some(limit), Some(instances)) = (limit, self.instances) {
-            limit.unkeyed.share_among(instances);
         }
     }
 

@@ -47,6 +47,8 @@ use model::{Model, Touched};
 pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
 pub(crate) use reload::Watch;
+#[cfg(feature = "redis")]
+pub(crate) use sharing::TaskHealth;
 pub use site::{Abilities, Site};
 pub use snapshot::{
     BulkheadSnapshot, CircuitSnapshot, PolicySnapshot, PrioritySnapshot, RateLimitSnapshot, ReloadSnapshot, SharedKeys,

@@ -39,7 +39,6 @@ pub(super) enum ProblemKind {
     UndefinedPolicy(usize),
     UndefinedParent(Arc<str>, Origin),
     UndefinedLimit(Arc<str>, Origin),
-    SharedAndSplit(Origin),
 }
 
 /// What is wrong and the words for it, from code that need not know whose problem it is.

@@ -1,13 +1,38 @@
 //! Which states a fleet shares, and what is wrong with sharing them.
 
-use std::sync::Arc;
-
 use super::layer::StateId;
 use super::live::Live;
-use super::model::Model;
-use super::problem::{Defect, ProblemKind};
-use crate::mechanism::keyed::{Keyed, State};
-use crate::options::{Group, Options, Origin, Value};
+use crate::options::{Group, Options, Value};
+
+/// A registry's part in a fleet.
+pub(super) struct Membership {
+    /// The expected size of the fleet.
+    pub instances: u32,
+    pub task: TaskHealth,
+}
+
+/// Of the background task that exchanges state with Redis.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only a fleet has one"))]
+pub(crate) enum TaskHealth {
+    Running,
+    /// It goes on, but Redis has not answered since.
+    Panicked,
+    Stopped,
+}
+
+impl TaskHealth {
+    pub fn problem(self) -> Option<&'static str> {
+        match self {
+            Self::Running => None,
+            Self::Panicked => Some(
+                "the fleet's task has panicked and keeps trying, so shared state is on its own. For TLS, turn on the \
+                 `redis-tls` feature",
+            ),
+            Self::Stopped => Some("the fleet's task has ended with its runtime, so shared state is on its own"),
+        }
+    }
+}
 
 pub(super) fn is_shared(kind: Group, options: &Options) -> bool {
     let key = match kind {
@@ -18,51 +43,31 @@ pub(super) fn is_shared(kind: Group, options: &Options) -> bool {
     options.value(key) == Some(&Value::Flag(true))
 }
 
-fn split_by(whose_key: &str) -> String {
-    format!("it is `shared`, so {whose_key} cannot split it. Set `per_key = false`, or don't share it")
-}
-
-impl Model {
-    /// The problem, if the state is shared and what is written has keys split it.
-    pub(super) fn shared_and_split(&self, state: &StateId, options: &Options) -> Option<Defect> {
-        if !is_shared(state.kind, options) {
-            return None;
-        }
-        let defect = |origin: &Origin, whose_key: String| Defect {
-            kind: ProblemKind::SharedAndSplit(origin.clone()),
-            text: split_by(&whose_key),
-        };
-        if let Some(per_key) = options.get(state.kind.key("per_key")).filter(|set| set.origin != Origin::BuiltIn) {
-            let split = per_key.value == Value::Flag(true);
-            return split.then(|| defect(&per_key.origin, format!("`per_key = true` from {}", per_key.origin)));
-        }
-        let splits = |policy: &&str| {
-            let used = self.policy(policy).and_then(|resolved| resolved.used(state.kind));
-            used.is_some_and(|used| used.state == *state && (state.kind == Group::Circuit || !used.named))
-        };
-        let function = self.keyed_functions().find(|(policy, _)| splits(policy))?.1;
-        Some(defect(&function.origin, format!("the `key` of `{}` at {}", function.path, function.origin)))
-    }
-}
-
 impl Live {
-    /// What only shows at run time: a missing store, and keys that calls have given.
-    pub fn sharing_problems(&self) -> Vec<String> {
-        fn met_key<S: State>(keyed: Option<&Arc<Keyed<S>>>) -> bool {
-            keyed.is_some_and(|keyed| keyed.has_refused_a_key())
-        }
-        let mut problems = Vec::new();
-        for state in &self.shared {
-            if self.instances.is_none() {
-                let fix = "Call `Registry::join_fleet`, which the `redis` feature adds";
-                problems.push(format!("{state}: it is `shared`, but there is no store, so it is local. {fix}"));
+    /// Has a state do what its being `shared`, or no longer, asks of it in a fleet.
+    pub fn match_to_fleet(&self, state: &StateId) {
+        let Some(fleet) = &self.fleet else { return };
+        let is_shared = self.shared.contains(state);
+        let is_exchanged = is_shared && fleet.task != TaskHealth::Stopped;
+        match (state.kind, self.circuits.get(&state.name), self.rate_limits.get(&state.name)) {
+            (Group::Circuit, Some(circuit), _) => circuit.list_keys(is_exchanged),
+            (Group::RateLimit, _, Some(limit)) => {
+                if is_shared && limit.unkeyed.share_among(fleet.instances) {
+                    limit.for_each(|_, of_key| of_key.share_key_among(fleet.instances));
+                }
+                limit.list_keys(is_exchanged);
             }
-            let met_key = match state.kind {
-                Group::Circuit => met_key(self.circuits.get(&state.name)),
-                _ => met_key(self.rate_limits.get(&state.name)),
-            };
-            problems.extend(met_key.then(|| format!("{state}: {}", split_by("the `key` that a call gave"))));
+            _ => {}
         }
-        problems
+    }
+
+    /// What only shows at run time.
+    pub fn sharing_problems(&self) -> Vec<String> {
+        let fix = "Call `Registry::join_fleet`, which the `redis` feature adds";
+        let no_store = |state| format!("{state}: it is `shared`, but there is no store, so it is local. {fix}");
+        match &self.fleet {
+            Some(fleet) => fleet.task.problem().map(str::to_owned).into_iter().collect(),
+            None => self.shared.iter().map(no_store).collect(),
+        }
     }
 }

@@ -21,8 +21,6 @@ pub struct Abilities {
     pub hedge: bool,
     /// It can return a `Rejection`.
     pub reject: bool,
-    /// It gives each call a key.
-    pub key: bool,
     /// It is async, so a timeout can end its body.
     pub cut_short: bool,
 }
@@ -189,10 +187,6 @@ impl Function {
     /// The policy that the attribute names, if it does.
     pub fn named_policy(&self) -> Option<&'static str> {
         self.site.policy
-    }
-
-    pub fn has_key(&self) -> bool {
-        self.site.abilities.key
     }
 
     pub fn can_retry(&self) -> bool {

@@ -28,7 +28,7 @@ use machine::{Decision, Machine, time_left};
 pub(crate) use machine::{Force, Sample};
 use peers::Order;
 #[cfg(feature = "redis")]
-pub(crate) use peers::{FleetBreak, News, Report};
+pub(crate) use peers::{FleetBreak, FleetPhase, News, Report};
 pub(crate) use silence::Unanswered;
 use stripe_counts::StripeCounts;
 pub(crate) use waiters::{Turn, TurnEnd, Waiters};
@@ -286,7 +286,10 @@ impl CircuitBreaker {
     /// Forces the circuit, or with `None` resets it: on every instance, if it is shared.
     pub fn steer(&self, force: Option<Force>, now: Time, later: &mut Deferred) {
         self.decide(now, None, later, |machine| {
-            machine.peers.iter_mut().for_each(|peers| peers.order = Some(Order { given: now, force: force.clone() }));
+            // One order covers all keys.
+            if let Some(peers) = machine.peers.as_mut().filter(|_| !self.keyed) {
+                peers.order = Some(Order { given: now, force: force.clone() });
+            }
             machine.steer(force, now);
         });
     }
@@ -434,10 +437,6 @@ impl State for CircuitBreaker {
         let settings = CircuitSettings::read(options);
         let per_key = settings.per_key;
         (settings, Some(per_key))
-    }
-
-    fn is_shared(settings: &CircuitSettings) -> bool {
-        settings.shared
     }
 
     fn new(name: &Arc<str>, settings: Arc<CircuitSettings>, context: &Arc<RegistryContext>) -> Self {

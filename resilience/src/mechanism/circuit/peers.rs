@@ -29,6 +29,17 @@ pub(super) struct Peers {
     wants_probe: bool,
     /// What an operator has last done here, until the fleet's link takes it.
     pub order: Option<Order>,
+    /// While a key has no calls and is not exchanged: the last that it heard.
+    resting: Option<FleetPhase>,
+}
+
+/// The state of the fleet's circuit, as it is stored. Its times are the store's.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct FleetPhase {
+    pub epoch: u64,
+    pub open: bool,
+    pub break_ends: u64,
+    pub failed_probes: u32,
 }
 
 /// A break of the whole fleet.
@@ -69,9 +80,11 @@ pub(crate) struct Report {
     pub own_open: bool,
     pub wants_probe: bool,
     pub probing: bool,
+    pub has_waiters: bool,
     /// Whether its probes have just closed it, or one has reopened it.
     pub probes_passed: Option<bool>,
-    epoch: u32,
+    pub is_open: bool,
+    pub epoch: u32,
 }
 
 /// What the fleet's state means for this instance.
@@ -99,19 +112,26 @@ impl Peers {
 }
 
 impl CircuitBreaker {
-    /// `None` unless the circuit is shared.
+    /// `None` unless the circuit is shared, and for a key that is at rest.
     pub fn in_sync(&self, now: Time) -> Option<bool> {
-        self.locked.lock().machine.peers.as_ref().map(|peers| peers.is_in_sync(now))
+        self.locked
+            .lock()
+            .machine
+            .peers
+            .as_ref()
+            .filter(|peers| peers.resting.is_none())
+            .map(|peers| peers.is_in_sync(now))
     }
 
     /// `None` unless the circuit is shared.
     pub fn report(&self) -> Option<Report> {
-        let now = clock::now();
+        let (now, has_waiters) = (clock::now(), self.waiters.get().is_some_and(|waiters| !waiters.is_empty()));
         self.decide(now, None, &mut Deferred::default(), |machine| {
             let (state, window, min_calls) = (machine.state(), machine.totals(), machine.min_calls());
             let base_break = machine.fleet_base_break();
             let peers = machine.peers.as_mut()?;
             let forced = matches!(state, CircuitState::ForcedOpen | CircuitState::ForcedClosed);
+            let is_open = matches!(state, CircuitState::Open | CircuitState::HalfOpen);
             let (streak, outage) = (machine.streak.filter(|_| !forced), machine.outage.as_deref());
             Some(Report {
                 settings: machine.settings.clone(),
@@ -124,14 +144,16 @@ impl CircuitBreaker {
                 outage_age: outage.map(|outage| now.since(outage.began)),
                 refused: outage.map_or(0, |outage| outage.refused),
                 failed_probes: outage.map_or(0, |outage| outage.failed_probes),
-                own_open: matches!(state, CircuitState::Open | CircuitState::HalfOpen) && peers.fleet_break.is_none(),
+                own_open: is_open && peers.fleet_break.is_none(),
                 wants_probe: std::mem::take(&mut peers.wants_probe),
                 probing: state == CircuitState::HalfOpen,
+                has_waiters,
                 probes_passed: match machine.cause {
                     Cause::ProbesSucceeded => Some(true),
                     Cause::ProbeFailed if peers.fleet_break.is_none() => Some(false),
                     _ => None,
                 },
+                is_open,
                 epoch: machine.epoch,
             })
         })
@@ -153,23 +175,43 @@ impl CircuitBreaker {
         })
     }
 
-    /// Stops waiting for news.
-    pub fn go_alone(&self) {
-        self.locked.lock().machine.peers.iter_mut().for_each(|peers| peers.lapses = None);
+    /// Sets how long it waits for news. With `None` it is on its own at once.
+    pub fn expect_news(&self, lapses: Option<Time>) {
+        self.locked.lock().machine.peers.iter_mut().for_each(|peers| peers.lapses = lapses);
+    }
+
+    /// Stops waiting for news, and keeps the last for [`wake`](Self::wake).
+    pub fn rest(&self, phase: FleetPhase) {
+        self.locked
+            .lock()
+            .machine
+            .peers
+            .iter_mut()
+            .for_each(|peers| (peers.lapses, peers.resting) = (None, Some(phase)));
+    }
+
+    pub fn wake(&self) -> Option<FleetPhase> {
+        self.locked.lock().machine.peers.as_mut()?.resting.take()
     }
 
     pub fn take_order(&self) -> Option<Order> {
         self.locked.lock().machine.peers.as_mut()?.order.take()
     }
 
-    /// Carries out an order that was given elsewhere, unless there is a newer one from here.
-    pub fn obey(&self, force: Option<Force>, later: &mut Deferred) {
-        let now = clock::now();
-        self.decide(now, None, later, |machine| {
-            if machine.peers.as_ref().is_some_and(|peers| peers.order.is_none()) {
-                machine.steer(force, now);
-            }
-        });
+    /// Gives what carries out an order from elsewhere on a circuit and then on each of its keys, unless the circuit has a
+    /// newer one from here.
+    pub fn obeying(force: Option<Force>, later: &mut Deferred) -> impl FnMut(&Self) {
+        let (now, mut is_newest) = (clock::now(), false);
+        move |circuit| {
+            circuit.decide(now, None, later, |machine| {
+                if !circuit.keyed {
+                    is_newest = machine.peers.as_ref().is_some_and(|peers| peers.order.is_none());
+                }
+                if is_newest {
+                    machine.steer(force.clone(), now);
+                }
+            });
+        }
     }
 }
 

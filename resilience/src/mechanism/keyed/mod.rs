@@ -3,6 +3,8 @@
 //! The first key to hash to each of a few places is *pinned*: it is never evicted. A call can therefore borrow its state
 //! as it does the unkeyed one, and it is striped like that. This keeps shared writes out of a client of a few hosts.
 
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet calls it"))]
+mod in_use;
 mod index;
 #[cfg(test)]
 mod models;
@@ -12,6 +14,9 @@ mod table;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
+use in_use::InUse;
+#[cfg(feature = "redis")]
+pub(crate) use in_use::ListedKey;
 use overflow::Guest;
 use table::{KeyEntry, Place, Table};
 
@@ -27,11 +32,6 @@ pub(crate) trait State: Sized + 'static {
 
     /// Reads the settings, and whether keys split the state, if the options say.
     fn settings(options: &Options) -> (Self::Settings, Option<bool>);
-
-    /// Whether a fleet shares the state, so that no key may split it.
-    fn is_shared(_: &Self::Settings) -> bool {
-        false
-    }
 
     fn new(name: &Arc<str>, settings: Arc<Self::Settings>, context: &Arc<RegistryContext>) -> Self;
 
@@ -77,9 +77,7 @@ pub(crate) struct Keyed<S: State> {
     pub unkeyed: S,
     /// Whether keys split it, for a policy that does not name it and for one that does.
     split: [AtomicBool; 2],
-    shared: AtomicBool,
-    /// Whether a key would have split it while it was shared.
-    refused_a_key: AtomicBool,
+    in_use: InUse<S>,
     /// They are in the table too.
     pinned: [Place<S>; PINNED],
     table: Table<S>,
@@ -103,8 +101,7 @@ impl<S: State> Keyed<S> {
             unkeyed: S::new(&name, settings.clone(), context),
             name,
             split: split(per_key).map(AtomicBool::new),
-            shared: AtomicBool::new(S::is_shared(&settings)),
-            refused_a_key: AtomicBool::new(false),
+            in_use: InUse::new(),
             pinned: Default::default(),
             table: Table::new(),
             settings: Mutex::new(settings),
@@ -121,8 +118,6 @@ impl<S: State> Keyed<S> {
         }
         *latest = Arc::new(settings);
         self.split.iter().zip(split(per_key)).for_each(|(flag, split)| flag.store(split, Ordering::SeqCst));
-        self.shared.store(S::is_shared(&latest), Ordering::SeqCst);
-        self.refused_a_key.store(false, Ordering::SeqCst);
         self.unkeyed.configure(&latest, later);
         let keyed = self.clone();
         later.push(move || keyed.configure_keys());
@@ -171,17 +166,23 @@ impl<S: State> Keyed<S> {
         self.table.find(HashedKey::new(key, &mut None))
     }
 
+    /// As [`find`](Self::find), for a change that a fleet must hear of.
+    pub fn find_to_change(&self, key: &str) -> Option<Arc<KeyEntry<S>>> {
+        let mut buffer = None;
+        let key = HashedKey::new(key, &mut buffer);
+        self.table.find(key).inspect(|entry| self.in_use.list(entry, key))
+    }
+
     /// The state for a call with this key.
     #[inline(never)]
     pub fn choose(&self, key: HashedKey<'_>, named: bool, max_keys: u32) -> Choice<S> {
         if !self.split[usize::from(named)].load(Ordering::SeqCst) {
             return Choice::Unkeyed;
         }
-        if self.shared.load(Ordering::SeqCst) {
-            self.refuse_key();
-            return Choice::Unkeyed;
-        }
         self.table.sweep_if_due();
+        if self.in_use.is_on() {
+            return self.choose_and_list(key, max_keys);
+        }
         let place = key.hash as usize % PINNED;
         match self.pinned[place].get() {
             Some((hash, pinned)) if *hash == key.hash && *pinned.key == *key.text => Choice::Pinned(place),
@@ -213,19 +214,6 @@ impl<S: State> Keyed<S> {
             Choice::Entry(entry) => Some(&entry.key),
             Choice::Unkeyed | Choice::Overflow(_) => None,
         }
-    }
-
-    /// A key that is given at run time cannot fail a build. Its call uses the unkeyed state, which keeps to the fleet's
-    /// quota.
-    #[cold]
-    fn refuse_key(&self) {
-        if !self.has_refused_a_key() && !self.refused_a_key.swap(true, Ordering::SeqCst) {
-            tracing::error!(name = ?self.name, "a `key` cannot split a `shared` state; set `per_key = false`");
-        }
-    }
-
-    pub fn has_refused_a_key(&self) -> bool {
-        self.refused_a_key.load(Ordering::SeqCst)
     }
 }
 

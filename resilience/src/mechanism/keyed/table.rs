@@ -32,6 +32,8 @@ pub(crate) struct KeyEntry<S> {
     state: S,
     /// Relaxed: it only guides the choice of a victim.
     recently_used: AtomicBool,
+    /// Whether a fleet knows that it is in use.
+    pub(super) is_listed: AtomicBool,
 }
 
 impl<S> Deref for KeyEntry<S> {
@@ -107,7 +109,8 @@ impl<S: State> Table<S> {
             Some(overflow) => overflow.state.copy_for_key(vacancy.is_some()),
             None => unkeyed.for_key(vacancy.is_some()),
         };
-        let entry = Arc::new(KeyEntry { key: key.text.into(), state, recently_used: AtomicBool::new(false) });
+        let (recently_used, is_listed) = Default::default();
+        let entry = Arc::new(KeyEntry { key: key.text.into(), state, recently_used, is_listed });
         if let Some(place) = vacancy {
             place.get_or_init(|| (key.hash, entry.clone()));
         }

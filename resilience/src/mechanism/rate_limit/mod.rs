@@ -79,7 +79,7 @@ pub(crate) enum Progress {
 pub(crate) struct Status {
     pub tokens: f64,
     pub queued: u64,
-    /// `None` unless it is shared.
+    /// `None` unless it is shared, and for a key that is at rest.
     pub in_sync: Option<bool>,
 }
 
@@ -206,7 +206,7 @@ impl RateLimiter {
         Some(Status {
             tokens: quota.map_or(tokens, |quota| quota.level_at(now).min(tokens)),
             queued: locked.queue.queued() as u64,
-            in_sync: locked.settings.shared.then(|| quota.is_some_and(|quota| quota.is_in_sync(now))),
+            in_sync: quota.map_or(locked.settings.shared.then_some(false), |quota| quota.in_sync(now)),
         })
     }
 
@@ -287,10 +287,10 @@ impl Locked {
         let bucket = self.bucket.as_ref().filter(|bucket| bucket.can_ever_hold(cost))?;
         let is_recent = |last: &Option<Time>| last.is_some_and(|last| now.since(last) < SPARED_FOR);
         let spares = rank.is_patient() && self.last_hurried[rank.priority() as usize..].iter().any(is_recent);
-        let spared = if spares { self.settings.burst?.saturating_sub(cost).div_ceil(2) } else { 0 };
-        let tokens = ahead + u64::from(cost);
-        let for_quota = self.quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens));
-        Some(bucket.wait_for(tokens + u64::from(spared)).max(for_quota))
+        let spared = |capacity: u32| if spares { capacity.saturating_sub(cost).div_ceil(2) } else { 0 };
+        let tokens = |capacity| ahead + u64::from(cost) + u64::from(spared(capacity));
+        let for_quota = self.quota.as_ref().map_or(Duration::ZERO, |quota| quota.wait_for(tokens(quota.capacity())));
+        Some(bucket.wait_for(tokens(self.settings.burst?)).max(for_quota))
     }
 
     fn wait_of_newcomer(&self, rank: Rank, cost: u32, now: Time) -> Option<Duration> {
@@ -359,23 +359,20 @@ impl State for RateLimiter {
         (settings, per_key)
     }
 
-    fn is_shared(settings: &RateLimitSettings) -> bool {
-        settings.shared
-    }
-
     fn new(_: &Arc<str>, settings: Arc<RateLimitSettings>, _: &Arc<RegistryContext>) -> Self {
         Self::create(settings)
     }
 
     fn for_key(&self, _: bool) -> Self {
-        Self::create(self.lock().settings.clone())
+        let model = self.lock();
+        Self::create(model.settings.clone()).shared_like(&model)
     }
 
     fn copy_for_key(&self, _: bool) -> Self {
         let original = self.lock();
         let copy = Self::create(original.settings.clone());
         copy.lock().bucket = original.preview();
-        copy
+        copy.shared_like(&original)
     }
 
     fn configure(&self, settings: &Arc<RateLimitSettings>, later: &mut Deferred) {
@@ -392,8 +389,10 @@ impl State for RateLimiter {
         later.wake(wakers);
     }
 
-    fn is_idle(&self, _: Time) -> bool {
-        self.lock().preview().is_none_or(|bucket| bucket.is_rested())
+    fn is_idle(&self, now: Time) -> bool {
+        let locked = self.lock();
+        locked.preview().is_none_or(|bucket| bucket.is_rested())
+            && locked.quota.as_ref().is_none_or(|quota| quota.is_as_new(now))
     }
 
     fn is_as_new(&self, now: Time) -> bool {

@@ -163,6 +163,7 @@ fn a_reload_that_keeps_the_quota_loses_none_of_a_top_up_that_races_with_it() {
                 keep: 100.0,
                 share: 0.25,
                 pace: 1.0,
+                capacity: 0.0,
                 pause,
                 next,
                 lapses,

@@ -10,60 +10,45 @@
 local LEASE = 1500
 -- A holder's own permit ends this much before its lease, so that a probe is reported before the lease can move.
 local MARGIN = 600
--- How long an instance that wants to probe waits for another's turn. A young outage is worth no more than two exchanges.
-local TURN = report.follows == 1 and math.min(math.max(400, report.outage_age / 20), LEASE) or LEASE
+local HOUR = 3600000
 
-if is_new then
-  state.epoch, state.open, state.break_ends, state.failed_probes, state.streak = 0, 0, 0, 0, 0
-  state.order = { stamp = 0, force = 0, ends = 0, reason = '' }
-end
-count(previous, -1)
-sweep(function() end)
+-- These are of the report in hand.
+local member, turn_length
 
 local function turn(epoch, open, break_ends, failed_probes)
   state.epoch, state.open, state.break_ends, state.failed_probes = epoch, open, break_ends, failed_probes
   state.sums, state.streak, state.lease, state.last_prober = {}, 0, nil, nil
 end
 
-if report.epoch > state.epoch then
-  turn(report.epoch, report.open, report.break_ends, report.failed_probes)
-end
-if report.stamp > state.order.stamp then
-  state.order = { stamp = report.stamp, force = report.force, ends = report.force_ends, reason = text }
-  if report.stamp > state.epoch then
-    turn(report.stamp, 0, 0, 0)
-  end
-end
-local forced = state.order.force ~= 0 and (state.order.ends == 0 or now < state.order.ends)
-
 -- An instance votes for a rule if its own outcomes, however few, point that way, or if its own circuit is open.
 local function vote(condition)
   return (condition or report.own_open == 1) and 1 or nil
 end
-local calls, failures, slow = report.calls, report.failures, report.slow
-local member = {
-  epoch = report.epoch,
-  successes = report.successes,
-  streak = report.streak,
-  repeats = report.repeats,
-  began_break = previous and previous.began_break or nil,
-  asked_at = previous and previous.asked_at or nil,
-  parts = {
-    calls = calls,
-    failures = failures,
-    slow = slow,
-    voters = vote(calls > 0),
-    open = vote(false),
-    -- Its last call failed, too long ago for the window. That is a vote only on a run of failures.
-    failed_earlier = calls == 0 and report.streak > 0 and report.own_open == 0 and 1 or nil,
-    any_failure = vote(failures > 0),
-    last_failed = vote(failures > 0 and report.streak > 0),
-    failing = vote(failures > 0 and failures / calls >= report.failure_ratio),
-    lagging = vote(slow > 0 and slow / calls >= report.slow_ratio),
-  },
-}
-local current = member.epoch == state.epoch
-count(member, 1)
+
+local function new_member()
+  local calls, failures, slow = report.calls, report.failures, report.slow
+  return {
+    epoch = report.epoch,
+    successes = report.successes,
+    streak = report.streak,
+    repeats = report.repeats,
+    began_break = previous and previous.began_break or nil,
+    asked_at = previous and previous.asked_at or nil,
+    parts = {
+      calls = calls,
+      failures = failures,
+      slow = slow,
+      voters = vote(calls > 0),
+      open = vote(false),
+      -- Its last call failed, too long ago for the window. That is a vote only on a run of failures.
+      failed_earlier = calls == 0 and report.streak > 0 and report.own_open == 0 and 1 or nil,
+      any_failure = vote(failures > 0),
+      last_failed = vote(failures > 0 and report.streak > 0),
+      failing = vote(failures > 0 and failures / calls >= report.failure_ratio),
+      lagging = vote(slow > 0 and slow / calls >= report.slow_ratio),
+    },
+  }
+end
 
 local function most(votes, more)
   local ayes = sum(votes) + (more or 0)
@@ -97,7 +82,7 @@ local function extend_streak()
   local new, repeats = member.streak, member.repeats
   if before and member.successes == before.successes then
     new, repeats = math.max(0, new - before.streak), math.max(0, repeats - before.repeats)
-  elseif before or calls > failures then
+  elseif before or report.calls > report.failures then
     state.streak = 0
   end
   if state.streak == 0 then
@@ -132,7 +117,7 @@ end
 -- Where breaks are short, waiting for a quiet holder's lease to end costs more than the second probe that this may let in.
 local function may_take_over(lease, gap)
   local is_unused = lease.holder ~= id and lease.given and not lease.used
-  return report.follows == 1 and is_unused and now - lease.given >= math.max(TURN, 2 * gap)
+  return report.follows == 1 and is_unused and now - lease.given >= math.max(turn_length, 2 * gap)
 end
 
 -- After the break, the lease goes to an instance that has just refused a call, for long enough to see its next.
@@ -148,7 +133,7 @@ local function manage_lease()
   end
   if lease and (now >= lease.ends or now - lease.seen > LEASE) then
     if lease.used then
-      state.last_prober, state.stands_back_until = lease.holder, now + TURN
+      state.last_prober, state.stands_back_until = lease.holder, now + turn_length
     end
     lease = nil
   end
@@ -167,29 +152,62 @@ local function manage_lease()
   state.lease = lease
 end
 
-follow_refusals()
-if current and state.open == 0 then
-  if should_open() and not forced then
-    start_break(math.min(state.failed_probes, report.own_failed_probes))
+-- After the break. Instances restore what they still know of, so a key need not be kept for long.
+local function time_to_live(forced)
+  if report.is_key == 1 then
+    return report.silence + state.open * HOUR / 60
   end
-elseif current and report.probes_passed == 1 then
-  -- A closed state with failed probes is a recovery in doubt. They are the count to go on from if it proves false.
-  turn(math.max(now, state.epoch + 1), 0, 0, report.in_outage * (state.failed_probes + 1))
-elseif current and report.probe_failed == 1 and state.lease and state.lease.holder == id then
-  start_break(state.failed_probes + 1)
-  state.last_prober, state.stands_back_until = id, state.break_ends + math.max(TURN, report.open_for / 2)
-elseif current and now >= state.break_ends then
-  manage_lease()
+  return forced and 24 * HOUR or HOUR / 6
 end
 
-local HOUR = 3600000
-save(member, (forced and 24 * HOUR or HOUR / 6) + math.max(0, state.break_ends - now))
+return serve(function()
+  -- How long an instance that wants to probe waits for another's turn. A young outage is worth no more than two exchanges.
+  turn_length = report.follows == 1 and math.min(math.max(400, report.outage_age / 20), LEASE) or LEASE
+  if is_new then
+    state.epoch, state.open, state.break_ends, state.failed_probes, state.streak = 0, 0, 0, 0, 0
+    state.order = { stamp = 0, force = 0, ends = 0, reason = '' }
+  end
+  count(previous, -1)
+  sweep(function() end)
 
-local lease, order = state.lease, state.order
-local permit = lease and lease.holder == id and math.min(lease.ends - now, LEASE) - MARGIN or 0
-return {
-  now,
-  { math.max(permit, 0), state.probed_at or 0, state.refused or 0 },
-  { state.epoch, state.open, state.break_ends, state.failed_probes },
-  { order.stamp, order.force, order.ends, order.reason },
-}
+  if report.epoch > state.epoch then
+    turn(report.epoch, report.open, report.break_ends, report.failed_probes)
+  end
+  if report.stamp > state.order.stamp then
+    state.order = { stamp = report.stamp, force = report.force, ends = report.force_ends, reason = text }
+    if report.stamp > state.epoch then
+      turn(report.stamp, 0, 0, 0)
+    end
+  end
+  local forced = state.order.force ~= 0 and (state.order.ends == 0 or now < state.order.ends)
+
+  member = new_member()
+  local current = member.epoch == state.epoch
+  count(member, 1)
+
+  follow_refusals()
+  if current and state.open == 0 then
+    if should_open() and not forced then
+      start_break(math.min(state.failed_probes, report.own_failed_probes))
+    end
+  elseif current and report.probes_passed == 1 then
+    -- A closed state with failed probes is a recovery in doubt. They are the count to go on from if it proves false.
+    turn(math.max(now, state.epoch + 1), 0, 0, report.in_outage * (state.failed_probes + 1))
+  elseif current and report.probe_failed == 1 and state.lease and state.lease.holder == id then
+    start_break(state.failed_probes + 1)
+    state.last_prober, state.stands_back_until = id, state.break_ends + math.max(turn_length, report.open_for / 2)
+  elseif current and now >= state.break_ends then
+    manage_lease()
+  end
+
+  save(member, {}, time_to_live(forced) + math.max(0, state.break_ends - now))
+
+  local lease, order = state.lease, state.order
+  local permit = lease and lease.holder == id and math.min(lease.ends - now, LEASE) - MARGIN or 0
+  return {
+    now,
+    { math.max(permit, 0), state.probed_at or 0, state.refused or 0 },
+    { state.epoch, state.open, state.break_ends, state.failed_probes },
+    { order.stamp, order.force, order.ends, order.reason },
+  }
+end)

@@ -2,22 +2,24 @@
 //!
 //! Every `u64` time here is in milliseconds on Redis's clock.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use redis::aio::ConnectionLike;
-use redis::{RedisResult, Script};
+use redis::{RedisResult, Script, Value};
 
-use super::exchange::{LAPSE, Line, Request};
-use super::task::{Instance, Link};
+use super::circuit_pace::{Due, Pace};
+use super::exchange::{Line, Request};
+use super::links::{Instance, Link, StateLink, Subject};
 use crate::base::event::CircuitState;
-use crate::mechanism::circuit::{CircuitBreaker, FleetBreak, Force, News, Report};
-use crate::mechanism::keyed::Keyed;
+use crate::mechanism::circuit::{CircuitBreaker, FleetBreak, FleetPhase, Force, News, Report};
+use crate::mechanism::keyed::ListedKey;
 use crate::runtime::clock::{self, Time, millis};
 use crate::runtime::sync::Deferred;
 
 static SCRIPT: LazyLock<Script> =
     LazyLock::new(|| Script::new(concat!(include_str!("members.lua"), include_str!("circuit.lua"))));
+static PEEK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("peek.lua")));
 
 /// The stored code of a force is its place here, from 1. A reset is 0.
 const FORCES: [CircuitState; 2] = [CircuitState::ForcedOpen, CircuitState::ForcedClosed];
@@ -25,22 +27,22 @@ const FORCES: [CircuitState; 2] = [CircuitState::ForcedOpen, CircuitState::Force
 const LONGEST_REASON: usize = 1024;
 
 pub(super) struct CircuitLink {
-    circuit: Arc<Keyed<CircuitBreaker>>,
+    circuit: Subject<CircuitBreaker>,
     line: Line,
+    pace: Pace,
+    /// The report that is out, and when it was made. With `None`, an answer is to a peek.
+    sent: Option<(Report, Time)>,
     /// The last that the circuit has followed.
-    phase: Phase,
+    phase: FleetPhase,
+    /// A key's has only a stamp, which resets it: its name's link passes the force on.
     order: Order,
+    /// The stamp of the name's order, for its keys.
+    name_stamp: Arc<AtomicU64>,
+    /// That of the order in Redis.
+    stored_stamp: u64,
     /// Redis's time in the last answer, and when that arrived. `None` after a failure.
     clock: Option<(u64, Time)>,
     has_joined: bool,
-}
-
-#[derive(Default)]
-struct Phase {
-    epoch: u64,
-    open: bool,
-    break_ends: u64,
-    failed_probes: u32,
 }
 
 #[derive(Default, PartialEq)]
@@ -57,8 +59,12 @@ type Answer = (u64, (u64, u64, u64), (u64, bool, u64, u32), (u64, usize, u64, St
 impl CircuitLink {
     /// Puts an order that was given here on Redis's clock. That errs early, so no delay can lengthen a force.
     fn take_order(&mut self) {
+        if self.line.is_for_key() {
+            self.order.stamp = self.name_stamp.load(Ordering::SeqCst);
+            return;
+        }
         let Some((redis_time, arrived)) = self.clock else { return };
-        let Some(order) = self.circuit.unkeyed.take_order() else { return };
+        let Some(order) = self.circuit.take_order() else { return };
         let convert = |time: Time| {
             let later = time.since(arrived).as_millis() as u64;
             redis_time.saturating_add(later).saturating_sub(millis(arrived.since(time))).max(1)
@@ -74,11 +80,12 @@ impl CircuitLink {
                 reason: reason[..reason.floor_char_boundary(LONGEST_REASON)].to_owned(),
             }
         });
+        self.name_stamp.store(stamp, Ordering::SeqCst);
     }
 
-    fn request(&mut self, report: &Report) -> Request {
+    fn report(&mut self, report: &Report) -> Request {
         let Report { settings, window, .. } = report;
-        (self.line.request(&SCRIPT, &self.order.reason))
+        (self.line.report(&SCRIPT, &self.order.reason))
             .with("epoch", self.phase.epoch)
             .with("open", self.phase.open)
             .with("break_ends", self.phase.break_ends)
@@ -114,7 +121,7 @@ impl CircuitLink {
 
     /// `local` gives a time of Redis's on our clock.
     fn obey(&mut self, order: Order, local: impl Fn(u64) -> Time) {
-        if order.stamp < self.order.stamp || order == self.order {
+        if self.line.is_for_key() || order.stamp < self.order.stamp || order == self.order {
             return;
         }
         let force = order.force.checked_sub(1).and_then(|place| FORCES.get(place)).map(|&state| Force {
@@ -125,26 +132,22 @@ impl CircuitLink {
         // A reset from before this instance joined is not meant for it.
         if self.has_joined || force.as_ref().is_some_and(|force| !force.has_ended(clock::now())) {
             let mut later = Deferred::default();
-            self.circuit.change_each(|circuit| circuit.obey(force.clone(), &mut later));
+            self.circuit.keyed.change_each(CircuitBreaker::obeying(force, &mut later));
         }
+        self.name_stamp.store(order.stamp, Ordering::SeqCst);
         self.order = order;
     }
-}
 
-impl Link for CircuitLink {
-    type State = CircuitBreaker;
-
-    fn new(circuit: Arc<Keyed<CircuitBreaker>>, instance: &Instance) -> Self {
-        let line = Line::new(&instance.prefix, "circuit", &circuit.name);
-        Self { circuit, line, phase: Phase::default(), order: Order::default(), clock: None, has_joined: false }
+    fn follow_peek(&mut self, answer: Value) -> RedisResult<()> {
+        let stored: (i64, i64) = redis::from_redis_value(answer)?;
+        let has_news = stored != (self.phase.epoch as i64, self.stored_stamp as i64);
+        self.circuit.expect_news(Some(self.pace.peeked(clock::now(), has_news)));
+        Ok(())
     }
 
-    async fn exchange(&mut self, connection: &mut (impl ConnectionLike + Send)) -> RedisResult<()> {
-        self.take_order();
-        let Some(report) = self.circuit.unkeyed.report() else { return Ok(()) };
-        let sent = clock::now();
+    fn follow_report(&mut self, answer: Value, report: &Report, sent: Time) -> RedisResult<()> {
         let (now, (permit, probed_at, refused), (epoch, open, break_ends, failed_probes), (stamp, force, ends, reason)): Answer =
-            self.request(&report).send(connection).await?;
+            redis::from_redis_value(answer)?;
         let arrived = clock::now();
         let until = |time: u64| Duration::from_millis(time.saturating_sub(now));
 
@@ -152,7 +155,7 @@ impl Link for CircuitLink {
         self.take_order();
         // Redis read its clock between `sent` and `arrived`. Forces and permits must not end late, nor breaks early.
         self.obey(Order { stamp, force, ends, reason }, |time| sent + until(time));
-        self.has_joined = true;
+        (self.has_joined, self.stored_stamp) = (true, stamp);
         let news = match (open, self.phase.open) {
             (true, _) => {
                 let past = |time: u64| sent.before(Duration::from_millis(now.saturating_sub(time)));
@@ -163,14 +166,78 @@ impl Link for CircuitLink {
             (false, true) => News::Recovered { in_doubt: failed_probes > 0 },
             (false, false) => News::Closed,
         };
-        if self.circuit.unkeyed.follow(&report, news, arrived + LAPSE) {
-            self.phase = Phase { epoch, open, break_ends, failed_probes };
+        let phase = FleetPhase { epoch, open, break_ends, failed_probes };
+        let lapses = self.pace.reported(arrived, phase != self.phase, permit > 0);
+        if self.circuit.follow(report, news, lapses) {
+            self.phase = phase;
         }
         Ok(())
+    }
+}
+
+impl StateLink for CircuitLink {
+    type State = CircuitBreaker;
+
+    fn new(circuit: Subject<CircuitBreaker>, of_name: Option<&Self>, instance: &Instance) -> Self {
+        let key = circuit.key.as_ref().map(ListedKey::text);
+        let name_stamp: Arc<AtomicU64> = of_name.map(|link| link.name_stamp.clone()).unwrap_or_default();
+        let since_order = FleetPhase { epoch: name_stamp.load(Ordering::SeqCst), ..FleetPhase::default() };
+        Self {
+            // The same member each time that a key wakes, or its last report would be a second vote.
+            line: Line::new(&instance.prefix, "circuit", &circuit.keyed.name, key.as_deref(), instance.member),
+            pace: Pace::new(key.is_some(), clock::now()),
+            sent: None,
+            phase: circuit.wake().unwrap_or(since_order),
+            circuit,
+            order: Order::default(),
+            name_stamp,
+            stored_stamp: 0,
+            clock: None,
+            has_joined: false,
+        }
+    }
+
+    fn subject(&self) -> &Subject<CircuitBreaker> {
+        &self.circuit
+    }
+
+    fn is_at_rest(&self) -> bool {
+        // A long call may have ended since the last round.
+        self.pace.is_at_rest() && self.circuit.report().is_none_or(|report| !self.pace.shows_calls(&report))
+    }
+}
+
+impl Link for CircuitLink {
+    fn request(&mut self, now: Time, hurry: bool) -> Option<Request> {
+        self.take_order();
+        let (report, was_at_rest) = (self.circuit.report()?, self.pace.is_at_rest());
+        let due = self.pace.due(&report, now, hurry || !self.is_in_sync() || self.order.stamp > self.stored_stamp);
+        match (was_at_rest, self.pace.is_at_rest()) {
+            (false, true) => self.circuit.rest(self.phase),
+            (true, false) => _ = self.circuit.wake(),
+            _ => {}
+        }
+        let (request, sent) = match due? {
+            Due::Report => (self.report(&report), Some((report, now))),
+            Due::Peek => (self.line.question(&PEEK), None),
+        };
+        self.sent = sent;
+        Some(request)
+    }
+
+    fn follow(&mut self, answer: Value) -> RedisResult<()> {
+        match self.sent.take() {
+            Some((report, sent)) => self.follow_report(answer, &report, sent),
+            None => self.follow_peek(answer),
+        }
     }
 
     fn go_alone(&mut self) {
         self.clock = None;
-        self.circuit.unkeyed.go_alone();
+        self.circuit.expect_news(None);
+    }
+
+    fn is_in_sync(&self) -> bool {
+        self.clock.is_some()
     }
 }

@@ -1,148 +1,168 @@
 //! The background task: one round of exchanges after another, on one connection.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::ops::ControlFlow;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use redis::aio::ConnectionLike;
 use redis::{RedisError, RedisResult};
-use tokio::task::JoinSet;
 use tokio::time::{self, MissedTickBehavior};
 
 use super::circuit::CircuitLink;
-use super::exchange::{PERIOD, TIMEOUT, describe, in_time};
+use super::exchange::{PERIOD, TIMEOUT, in_time};
+use super::links::{Instance, Link, Links};
 use super::quota::QuotaLink;
-use crate::mechanism::keyed::{Keyed, State};
-use crate::registry::FleetLink;
+use super::round::{Fault, Round, describe};
+use crate::registry::{FleetLink, TaskHealth};
+use crate::runtime::clock::{self, Time};
 
 /// A connection can need several round trips, and TLS.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The longest wait before connecting again to a server that turns us away.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+/// While the server is out of reach, names try it in every round, and keys only this often.
+const KEYS_TRY_EVERY: Duration = Duration::from_secs(1);
 
-/// What ties one shared state to Redis.
-pub(super) trait Link: Send + 'static {
-    type State: State;
-
-    fn new(state: Arc<Keyed<Self::State>>, instance: &Instance) -> Self;
-
-    fn exchange(
-        &mut self,
-        connection: &mut (impl ConnectionLike + Send),
-    ) -> impl Future<Output = RedisResult<()>> + Send;
-
-    /// Tells the state that an exchange has failed.
-    fn go_alone(&mut self);
-}
-
-/// A registry, as one member of a fleet.
-pub(super) struct Instance {
+pub(super) struct Task<C> {
+    instance: Instance,
+    circuits: Links<CircuitLink>,
+    quotas: Links<QuotaLink>,
     registry: FleetLink,
-    pub prefix: String,
-    pub expected: u32,
+    connection: Option<C>,
+    /// The wait after the next connection that comes to nothing.
+    backoff: Duration,
+    next_connect: Time,
+    next_keys: Time,
+    is_reachable: bool,
+    /// Whether the last round that tried anything had no error.
+    was_well: Option<bool>,
+    /// Set by a first error, so that idle names find out whether it is theirs too.
+    hurry: bool,
 }
 
-/// The links of one kind, by the address of their state, which they keep alive.
-struct Links<L>(HashMap<usize, L>);
-
-#[derive(Default)]
-struct Round {
-    answered: bool,
-    error: Option<RedisError>,
-}
-
-impl Instance {
-    pub fn new(registry: FleetLink, prefix: &str, expected: u32) -> Self {
-        Self { registry, prefix: prefix.to_owned(), expected }
+impl<C: ConnectionLike + Clone + Send> Task<C> {
+    pub fn new(registry: FleetLink, instance: Instance) -> Self {
+        Self {
+            instance,
+            circuits: Links::new(),
+            quotas: Links::new(),
+            registry,
+            connection: None,
+            backoff: Duration::ZERO,
+            next_connect: Time::MIN,
+            next_keys: Time::MIN,
+            is_reachable: false,
+            was_well: None,
+            hurry: false,
+        }
     }
 
-    pub async fn run<C, F>(self, connect: impl Fn() -> F)
-    where
-        C: ConnectionLike + Clone + Send + 'static,
-        F: Future<Output = RedisResult<C>>,
-    {
-        let (mut circuits, mut quotas) = (Links::<CircuitLink>(HashMap::new()), Links::<QuotaLink>(HashMap::new()));
-        let (mut connection, mut was_well) = (None, None);
+    /// Ends when the registry is gone. The user's code that connects, or a connection of theirs, may panic.
+    pub async fn run<F: Future<Output = RedisResult<C>>>(mut self, mut connect: impl FnMut() -> F) {
         let mut ticks = time::interval(PERIOD);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             ticks.tick().await;
-            let connected = match connection.take() {
-                Some(connection) => Ok(connection),
-                None => in_time(CONNECT_TIMEOUT, connect()).await,
-            };
-            let Some((shared_circuits, shared_limits)) = self.registry.shared_states() else { return };
-            circuits.match_up(shared_circuits, &self);
-            quotas.match_up(shared_limits, &self);
-
-            let mut round = Round::default();
-            match connected {
-                Ok(mut open) => {
-                    let exchanges = (circuits.start(&open), quotas.start(&open));
-                    circuits.finish(exchanges.0, &mut round).await;
-                    quotas.finish(exchanges.1, &mut round).await;
-                    if !round.answered && round.error.is_none() {
-                        round.note(in_time(TIMEOUT, redis::cmd("PING").exec_async(&mut open)).await);
-                    }
-                    // After a failover the old server may still answer, but only with errors.
-                    connection = round.answered.then_some(open);
+            match AssertUnwindSafe(self.step(&mut connect)).catch_unwind().await {
+                Ok(ControlFlow::Continue(())) => {}
+                Ok(ControlFlow::Break(())) => return,
+                Err(_) => {
+                    self.disconnect(None);
+                    self.set_reachable(false);
+                    self.was_well = Some(false);
+                    self.registry.set_health(TaskHealth::Panicked);
                 }
-                Err(error) => round.note(Err(error)),
             }
-            self.registry.set_reachable(round.answered);
-            if was_well.replace(round.error.is_none()) != Some(round.error.is_none()) {
-                self.log(round.error.as_ref());
+        }
+    }
+
+    async fn step<F: Future<Output = RedisResult<C>>>(&mut self, connect: &mut impl FnMut() -> F) -> ControlFlow<()> {
+        let mut round = Round::default();
+        if self.connection.is_none() && clock::now() >= self.next_connect {
+            match in_time(CONNECT_TIMEOUT, connect()).await {
+                Ok(connection) => self.connection = Some(connection),
+                Err(error) => {
+                    self.disconnect(Some(&error));
+                    round.error = Some(error);
+                }
             }
+        }
+        let Some((circuits, limits)) = self.registry.shared_states() else { return ControlFlow::Break(()) };
+        self.circuits.match_up(circuits, &self.instance);
+        self.quotas.match_up(limits, &self.instance);
+
+        let now = clock::now();
+        let with_keys = self.is_reachable || now >= self.next_keys;
+        if with_keys {
+            self.next_keys = now + KEYS_TRY_EVERY;
+        }
+        let some_are_in_sync = self.some_are_in_sync();
+        let hurry = std::mem::take(&mut self.hurry) || !self.is_reachable;
+        let due: Vec<_> =
+            self.circuits.due(now, hurry, with_keys).chain(self.quotas.due(now, hurry, with_keys)).collect();
+        match self.connection.clone() {
+            Some(connection) if some_are_in_sync || !due.is_empty() => round.exchange(due, connection).await,
+            Some(mut connection) => round.note(in_time(TIMEOUT, redis::cmd("PING").exec_async(&mut connection)).await),
+            None => due.into_iter().for_each(|exchange| exchange.link.go_alone()),
+        }
+        self.conclude(&round);
+        ControlFlow::Continue(())
+    }
+
+    fn some_are_in_sync(&self) -> bool {
+        self.circuits.names().chain(self.quotas.names()).any(Link::is_in_sync)
+    }
+
+    fn conclude(&mut self, round: &Round) {
+        let is_reachable = self.connection.is_some() && (round.answered || self.some_are_in_sync());
+        let is_broken = match round.fault() {
+            Some(Fault::Demoted) => true,
+            Some(Fault::Connection) => {
+                !is_reachable || round.error.as_ref().is_some_and(RedisError::is_connection_dropped)
+            }
+            _ => false,
+        };
+        if is_broken && self.connection.is_some() {
+            self.disconnect(round.error.as_ref());
+        } else if round.answered {
+            self.backoff = Duration::ZERO;
+        }
+        self.set_reachable(is_reachable);
+
+        let is_well = round.error.is_none();
+        if (round.answered || !is_well) && self.was_well.replace(is_well) != Some(is_well) {
+            self.hurry = !is_well;
+            self.log(round.error.as_ref());
+        }
+    }
+
+    /// A server that is not there is tried in every round, which costs it nothing and brings all instances back together.
+    fn disconnect(&mut self, error: Option<&RedisError>) {
+        self.connection = None;
+        if !error.is_some_and(|error| error.is_connection_refusal() || error.is_timeout()) {
+            self.next_connect = clock::now() + self.backoff;
+            self.backoff = (3 * self.backoff.max(PERIOD)).min(LONGEST_BACKOFF);
+        }
+    }
+
+    fn set_reachable(&mut self, is_reachable: bool) {
+        self.registry.set_reachable(is_reachable);
+        match (std::mem::replace(&mut self.is_reachable, is_reachable), is_reachable) {
+            (false, true) => self.registry.set_health(TaskHealth::Running),
+            (true, false) => {
+                self.circuits.go_alone();
+                self.quotas.go_alone();
+            }
+            _ => {}
         }
     }
 
     fn log(&self, error: Option<&RedisError>) {
-        let prefix = &self.prefix;
+        let prefix = &self.instance.prefix;
         match error.map(describe) {
             Some(error) => tracing::warn!(?prefix, error, "no answer from Redis; shared state is on its own"),
             None => tracing::info!(?prefix, "sharing state through Redis"),
-        }
-    }
-}
-
-impl<L: Link> Links<L> {
-    fn match_up(&mut self, states: Vec<Arc<Keyed<L::State>>>, instance: &Instance) {
-        let mut old = std::mem::take(&mut self.0);
-        for state in states {
-            let address = Arc::as_ptr(&state).addr();
-            self.0.insert(address, old.remove(&address).unwrap_or_else(|| L::new(state, instance)));
-        }
-        old.values_mut().for_each(L::go_alone);
-    }
-
-    /// Side by side, so that a round takes one round trip. Each link leaves with its exchange.
-    fn start<C>(&mut self, connection: &C) -> JoinSet<(usize, L, RedisResult<()>)>
-    where
-        C: ConnectionLike + Clone + Send + 'static,
-    {
-        let exchange = |(address, mut link): (usize, L)| {
-            let mut connection = connection.clone();
-            async move {
-                let result = link.exchange(&mut connection).await.inspect_err(|_| link.go_alone());
-                (address, link, result)
-            }
-        };
-        self.0.drain().map(exchange).collect()
-    }
-
-    async fn finish(&mut self, mut exchanges: JoinSet<(usize, L, RedisResult<()>)>, round: &mut Round) {
-        while let Some(ended) = exchanges.join_next().await {
-            if let Ok((address, link, result)) = ended {
-                self.0.insert(address, link);
-                round.note(result);
-            }
-        }
-    }
-}
-
-impl Round {
-    fn note(&mut self, result: RedisResult<()>) {
-        match result {
-            Ok(()) => self.answered = true,
-            Err(error) => self.error = Some(error),
         }
     }
 }

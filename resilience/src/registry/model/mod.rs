@@ -247,12 +247,6 @@ impl Model {
         self.written.functions(name)
     }
 
-    /// The functions that have a `key`, each with its policy's name.
-    pub fn keyed_functions(&self) -> impl Iterator<Item = (&str, &Function)> {
-        let all = self.written.functions.iter().flat_map(|(name, all)| all.iter().map(move |one| (&**name, &**one)));
-        all.filter(|(_, function)| function.has_key())
-    }
-
     /// Notes that the program has asked for the policy, and says whether it is defined.
     pub fn mark_used(&mut self, name: &str) -> bool {
         self.written.fetched.extend(self.written.file.policies.get_key_value(name).map(|(name, _)| name.clone()));
@@ -320,7 +314,7 @@ impl Model {
         for state in &touched.states {
             let (options, conflicts) = (self.state(state), self.conflicts(state));
             let defects = conflicts.iter().map(Defect::from).chain(options.contradiction().map(Defect::from));
-            problems.extend(defects.chain(self.shared_and_split(state, &options)).map(|defect| defect.of_state(state)));
+            problems.extend(defects.map(|defect| defect.of_state(state)));
         }
         problems
     }

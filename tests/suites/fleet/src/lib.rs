@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 pub use load::{Admitted, Load, admitted_between, busiest_ten_seconds, micros};
 use resilience::fleet::Store;
+use resilience::report::SharedKeys;
 use resilience::{CircuitHandle, CircuitState, Config, Policy, Registry};
-pub use server::Server;
+pub use server::{Server, Work};
+use tests::Outcome;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/guides/fleets.md")]
@@ -55,6 +57,18 @@ impl Instance {
         let circuits = snapshot.circuits.iter().map(|circuit| circuit.in_sync);
         let states = circuits.chain(snapshot.rate_limits.iter().map(|limit| limit.in_sync));
         states.chain([snapshot.redis_reachable]).all(|flag| flag == Some(true))
+    }
+
+    /// A call for a key, whose body ends like this.
+    pub async fn call(&self, key: &str, outcome: Outcome) -> Outcome {
+        self.policy.run_once(std::future::ready(outcome)).key(key).await
+    }
+
+    /// Those of its one shared state.
+    pub fn shared_keys(&self) -> SharedKeys {
+        let snapshot = self.registry.snapshot();
+        let circuits = snapshot.circuits.iter().map(|circuit| circuit.shared_keys);
+        circuits.chain(snapshot.rate_limits.iter().map(|limit| limit.shared_keys)).flatten().next().unwrap()
     }
 
     pub fn circuit(&self) -> CircuitHandle {

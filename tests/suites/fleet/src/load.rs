@@ -27,13 +27,22 @@ pub struct Load {
 }
 
 impl Load {
-    pub async fn offer(self, policy: Policy, length: Duration, mut admit: impl FnMut(Admitted)) {
+    pub async fn offer(self, policy: Policy, length: Duration, admit: impl FnMut(Admitted)) {
+        self.offer_for(None, policy, length, admit).await;
+    }
+
+    pub async fn offer_for(self, key: Option<&str>, policy: Policy, length: Duration, mut admit: impl FnMut(Admitted)) {
         let (start, mut made) = (Instant::now(), 0.0);
         while start.elapsed() < length {
             while made < start.elapsed().as_secs_f64() * self.per_second {
                 made += 1.0;
                 let before = micros();
-                if policy.run(|| async { Outcome::Ok(()) }).cost(self.cost).await.is_ok() {
+                let call = policy.run(|| async { Outcome::Ok(()) }).cost(self.cost);
+                let outcome = match key {
+                    Some(key) => call.key(key).await,
+                    None => call.await,
+                };
+                if outcome.is_ok() {
                     admit(Admitted { during: before..micros(), cost: self.cost });
                 }
             }

@@ -3,8 +3,14 @@
 //! Redis has its own clock, so these tests run in real time.
 
 mod circuit;
+mod connections;
 mod errors;
+mod faults;
+mod idle;
+mod keyed_circuits;
+mod keyed_quotas;
 mod outages;
+mod patience;
 mod process;
 mod quota;
 mod released;

@@ -21,8 +21,12 @@ pub struct Seen {
 
 impl Process {
     pub fn start(server: &Server, expected: usize, file: &str, calls_per_second: f64) -> Self {
-        let mut child = Command::new(env!("CARGO_BIN_EXE_instance"))
-            .args([&server.url(), &expected.to_string(), file, &calls_per_second.to_string()])
+        Self::start_as(Command::new(env!("CARGO_BIN_EXE_instance")), &server.url(), expected, file, calls_per_second)
+    }
+
+    pub fn start_as(mut command: Command, url: &str, expected: usize, file: &str, calls_per_second: f64) -> Self {
+        let mut child = command
+            .args([url, &expected.to_string(), file, &calls_per_second.to_string()])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()
@@ -58,7 +62,12 @@ impl Process {
 
     /// `ok`, `fail` or `hang`.
     pub fn end_calls_with(&self, ending: &str) {
-        writeln!(self.child.stdin.as_ref().unwrap(), "{ending}").unwrap();
+        self.tell(ending);
+    }
+
+    /// One of those, `force` or `reset`.
+    pub fn tell(&self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
     }
 
     pub fn kill(&mut self) {

@@ -12,11 +12,11 @@ use crate::SECOND;
 use crate::process::{Process, calls_of};
 
 /// Two seconds to settle and ten to measure, with a little over.
-const RUN: Duration = ms(12_300);
+pub const RUN: Duration = ms(12_300);
 
 /// Checks both promises for demand that has been steady since `start`.
 #[track_caller]
-fn assert_quota_is_kept_and_used(calls: &[Admitted], start: u64, rate: u64, burst: u64) {
+pub fn assert_quota_is_kept_and_used(calls: &[Admitted], start: u64, rate: u64, burst: u64) {
     let (most, steady) = (busiest_ten_seconds(calls), admitted_between(calls, start + 2 * SECOND..start + 12 * SECOND));
     println!("rate {rate}, burst {burst}: {most} in the busiest 10 s, {steady} in the steady 10 s");
     assert!(most <= 10 * rate + burst, "{most} in 10 s");
@@ -48,7 +48,7 @@ async fn offer(fleet: &[Instance], load: impl Fn(usize) -> Load, length: Duratio
     admitted
 }
 
-const fn load(per_second: f64, cost: u32) -> Load {
+pub const fn load(per_second: f64, cost: u32) -> Load {
     Load { per_second, cost }
 }
 
@@ -76,6 +76,32 @@ async fn a_burst_far_below_one_exchange_of_tokens_still_holds() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn two_saturated_processes_use_a_quota_with_a_small_burst() {
+    run_processes(50, 10, &[500.0; 2]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_small_burst_is_no_loss_to_instances_so_busy_that_their_exchanges_come_late() {
+    let (server, (joined, instances)) = (Server::start(), std::sync::mpsc::channel());
+    let (url, ends) = (server.url(), Instant::now() + RUN + secs(1));
+    let starved = std::thread::spawn(move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let join = |()| Instance::join(&url, 2, &quota("rate = 50, burst = 10"));
+        joined.send(runtime.block_on(async { [(); 2].map(join) })).unwrap();
+        while Instant::now() < ends {
+            runtime.block_on(async { sleep(ms(100)).await });
+            std::thread::sleep(ms(520));
+        }
+    });
+    let (fleet, start) = (instances.recv().unwrap(), micros());
+    let calls = offer(&fleet, |_| load(500.0, 1), RUN).await;
+    assert_quota_is_kept_and_used(&calls.concat(), start, 50, 10);
+    starved.join().unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn twenty_instances_with_ten_tokens_a_second_each_use_the_quota_when_demand_only_just_meets_it() {
     let server = Server::start();
     let fleet = Instance::fleet(&server, 20, &quota("rate = 200")).await;
@@ -93,7 +119,8 @@ async fn costs_above_an_instances_part_of_the_burst_are_admitted_in_turn() {
     let calls = offer(&fleet, |_| load(10.0, 50), RUN).await;
     assert_quota_is_kept_and_used(&calls.concat(), start, 200, 200);
     let counts: Vec<usize> = calls.iter().map(Vec::len).collect();
-    assert!(counts.iter().all(|count| *count >= 2), "{counts:?}");
+    println!("{counts:?}");
+    assert!(counts.iter().all(|count| *count >= 3), "{counts:?}");
 }
 
 // A current-thread runtime could be paused, so it would not use the coarse clock.

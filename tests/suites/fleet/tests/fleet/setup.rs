@@ -60,25 +60,32 @@ async fn by_tenant(tenant: &str) -> io::Result<usize> {
 }
 
 #[tokio::test]
-async fn sharing_a_state_that_a_functions_key_splits_is_an_error() {
-    let apply = |file| resilience::registry().apply(Config::from_toml(file).unwrap());
-    let error = apply("[circuits.split]\nshared = true").unwrap_err().to_string();
-    assert!(error.contains("by_tenant") && error.contains("per_key = false"), "{error}");
-    apply("[circuits.split]\nshared = true\nper_key = false\n[rate_limits.total]\nshared = true").unwrap();
-    assert_eq!(by_tenant("acme").await.unwrap(), 4);
+async fn a_functions_key_splits_a_shared_circuit_and_a_named_limit_stays_one_total() {
+    let (isolation, file) =
+        (resilience::testing::isolate(), "circuits.split.shared = true\nrate_limits.total.shared = true");
+    tests::apply(isolation.registry(), file);
+    isolation.registry().join_fleet(unused_store(), "test", 1).unwrap();
+    assert_eq!((by_tenant("acme").await.unwrap(), by_tenant("initech").await.unwrap()), (4, 7));
+    let snapshot = isolation.registry().snapshot();
+    assert_eq!((snapshot.circuit("split").unwrap().keys, snapshot.rate_limit("total").unwrap().keys), (2, 0));
 
-    let both = Policy::builder("api").circuit(Circuit::new().shared(true).per_key(true)).build_in(Registry::new());
-    assert!(both.unwrap_err().to_string().contains("`per_key = true`"));
+    Policy::builder("api").circuit(Circuit::new().shared(true).per_key(true)).build_in(Registry::new()).unwrap();
 }
 
 #[tokio::test]
-async fn a_key_given_at_run_time_gets_no_quota_of_its_own_and_is_reported() {
-    let instance = Instance::join_through(unused_store(), 2, &quota("rate = 4, per = \"1h\""));
-    for tenant in ["a", "b", "c", "d"] {
-        let _ = instance.policy.run(|| async { Outcome::Ok(()) }).key(tenant).await;
+async fn each_key_starts_with_a_part_of_its_own_quota_and_at_least_one_call() {
+    let instance = Instance::join_through(unused_store(), 4, &quota("rate = 80, per = \"1h\""));
+    let call = async |key, cost| instance.policy.run(|| async { Outcome::Ok(()) }).key(key).cost(cost).await.is_ok();
+    for tenant in ["a", "b"] {
+        for nth in 0..20 {
+            assert_eq!(call(tenant, 1).await, nth < 10);
+        }
     }
-    assert_eq!(instance.registry.snapshot().policies[0].succeeded, 2);
-    assert!(instance.registry.check().unwrap_err().to_string().contains("the `key` that a call gave"));
+    assert!(call("heavy", 50).await && !call("heavy", 1).await);
+    instance.registry.check().unwrap();
+    let limit = &instance.registry.snapshot().rate_limits[0];
+    let keys = limit.shared_keys.unwrap();
+    assert_eq!((limit.keys, limit.keys_exhausted, keys.alone, keys.in_sync), (3, 3, 3, 0));
 }
 
 #[test]
@@ -160,14 +167,7 @@ async fn a_key_that_holds_something_else_leaves_only_its_own_state_alone() {
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn states_are_shared_through_a_cluster_whose_nodes_each_hold_some() {
-    let buses = [(); 2].map(|()| Server::free_port().to_string());
-    let nodes = buses.each_ref().map(|bus| Server::with_options(&["--cluster-enabled", "yes", "--cluster-port", bus]));
-    nodes[0].query::<()>(&["CLUSTER", "ADDSLOTSRANGE", "0", "8191"]);
-    nodes[1].query::<()>(&["CLUSTER", "ADDSLOTSRANGE", "8192", "16383"]);
-    nodes[0].query::<()>(&["CLUSTER", "MEET", "127.0.0.1", nodes[1].url().rsplit(':').next().unwrap(), &buses[1]]);
-    let is_up = |node: &Server| node.query::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok");
-    until("the cluster is up", || nodes.iter().all(is_up)).await;
-
+    let nodes = Server::cluster().await;
     let connection = ClusterClient::new([nodes[0].url()]).unwrap().get_async_connection().await.unwrap();
     let limits: String = (0..8).map(|n| format!("\n[rate_limits.n{n}]\nrate = 10\nshared = true")).collect();
     let file = circuit("min_calls = 10") + &limits;

@@ -1,0 +1,111 @@
+//! Tells a fleet which keys have calls, so that it never has to look through those that have none.
+//!
+//! A call lists its key unless it is listed already. The fleet takes the new keys, and holds each until it has gone idle.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+
+use super::table::KeyEntry;
+use super::{Choice, Keyed, State};
+use crate::base::key::{Digest, HashedKey};
+use crate::runtime::sync::Mutex;
+
+pub(super) struct InUse<S> {
+    /// Only while a fleet takes the keys, since the list keeps them from eviction.
+    is_on: AtomicBool,
+    new: Mutex<Vec<ListedKey<S>>>,
+}
+
+pub(crate) struct ListedKey<S> {
+    entry: Arc<KeyEntry<S>>,
+    digest: Option<Digest>,
+}
+
+impl<S> InUse<S> {
+    pub fn new() -> Self {
+        Self { is_on: AtomicBool::new(false), new: Mutex::default() }
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Ordering::SeqCst)
+    }
+
+    pub fn list(&self, entry: &Arc<KeyEntry<S>>, key: HashedKey<'_>) {
+        if self.is_on() && !entry.is_listed.load(Ordering::SeqCst) && !entry.is_listed.swap(true, Ordering::SeqCst) {
+            let listed = ListedKey { entry: entry.clone(), digest: key.digest() };
+            self.new.lock().push(listed);
+        }
+    }
+}
+
+impl<S> ListedKey<S> {
+    /// The key as every instance spells it.
+    pub fn text(&self) -> String {
+        self.digest.map_or_else(|| self.entry.key.to_string(), |digest| digest.spell(&self.entry.key))
+    }
+
+    /// The same for two listings of one state.
+    pub fn address(&self) -> usize {
+        Arc::as_ptr(&self.entry).addr()
+    }
+
+    /// Has the key's next call list it again.
+    pub fn unlist(&self) {
+        self.entry.is_listed.store(false, Ordering::SeqCst);
+    }
+}
+
+impl<S> Deref for ListedKey<S> {
+    type Target = S;
+
+    fn deref(&self) -> &S {
+        &self.entry
+    }
+}
+
+impl<S: State> Keyed<S> {
+    /// Such a key is never pinned, so that its count of references shows the calls that use it.
+    #[inline(never)]
+    pub(super) fn choose_and_list(&self, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
+        let found = self.table.find(key).map(Choice::Entry);
+        let choice = found.unwrap_or_else(|| self.table.add(key, max_keys as usize, &self.unkeyed, None));
+        if let Choice::Entry(entry) = &choice {
+            self.in_use.list(entry, key);
+        }
+        choice
+    }
+
+    /// Starts or stops listing the keys that have calls.
+    pub fn list_keys(&self, is_on: bool) {
+        if self.in_use.is_on.swap(is_on, Ordering::SeqCst) && !is_on {
+            self.take_new_keys().iter().for_each(ListedKey::unlist);
+        }
+    }
+
+    pub fn take_new_keys(&self) -> Vec<ListedKey<S>> {
+        // The list keeps its room, so that calls seldom allocate.
+        let mut new = self.in_use.new.lock();
+        let taken: Vec<_> = new.drain(..).collect();
+        new.shrink_to(64.max(4 * taken.len()));
+        taken
+    }
+
+    /// Takes a key off the list, unless a call has it or it is not `at_rest` after all.
+    pub fn release(&self, key: &ListedKey<S>, at_rest: impl FnOnce() -> bool) -> bool {
+        key.unlist();
+        // A call that has still found it listed shows from here on. Its outcome shows once its reference is gone.
+        fence(Ordering::SeqCst);
+        let is_pinned = self.pinned.iter().filter_map(|place| place.get()).any(|(_, one)| Arc::ptr_eq(one, &key.entry));
+        let is_ours_alone = Arc::strong_count(&key.entry) <= HELD_BY_RING_INDEX_AND_FLEET + usize::from(is_pinned);
+        fence(Ordering::Acquire);
+        let released = is_ours_alone && at_rest();
+        if !released {
+            key.entry.is_listed.store(true, Ordering::SeqCst);
+        }
+        released
+    }
+}
+
+const HELD_BY_RING_INDEX_AND_FLEET: usize = 3;
