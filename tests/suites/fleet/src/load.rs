@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use resilience::Policy;
 use tests::Outcome;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 /// A call that took its tokens at some time in `during`.
 #[derive(Clone, Debug)]
@@ -32,22 +32,22 @@ impl Load {
     }
 
     pub async fn offer_for(self, key: Option<&str>, policy: Policy, length: Duration, mut admit: impl FnMut(Admitted)) {
-        let (start, mut made) = (Instant::now(), 0.0);
-        while start.elapsed() < length {
-            while made < start.elapsed().as_secs_f64() * self.per_second {
-                made += 1.0;
-                let before = micros();
-                let call = policy.run(|| async { Outcome::Ok(()) }).cost(self.cost);
-                let outcome = match key {
-                    Some(key) => call.key(key).await,
-                    None => call.await,
-                };
-                if outcome.is_ok() {
-                    admit(Admitted { during: before..micros(), cost: self.cost });
-                }
+        let start = Instant::now();
+        let times = (0..).map(|nth: u32| Duration::from_secs_f64(f64::from(nth) / self.per_second));
+        for time in times.take_while(|time| *time < length) {
+            // It yields now and then even when it is late, so the fleet's task still gets its turn.
+            sleep_until(start + time).await;
+            let before = micros();
+            let call = policy.run(|| async { Outcome::Ok(()) }).cost(self.cost);
+            let outcome = match key {
+                Some(key) => call.key(key).await,
+                None => call.await,
+            };
+            if outcome.is_ok() {
+                admit(Admitted { during: before..micros(), cost: self.cost });
             }
-            sleep(Duration::from_millis(2)).await;
         }
+        sleep_until(start + length).await;
     }
 }
 
@@ -58,6 +58,17 @@ pub fn admitted_between(calls: &[Admitted], time: Range<u64>) -> u64 {
 }
 
 pub fn busiest_ten_seconds(calls: &[Admitted]) -> u64 {
-    let starts = calls.iter().map(|call| call.during.start);
-    starts.map(|start| admitted_between(calls, start..start + 10_000_000)).max().unwrap_or(0)
+    // A call counts in the windows that start from 10 s before its end until its own start.
+    let edges = |Admitted { during, cost }: &Admitted| {
+        let (first, cost) = (during.end - 10_000_000, i64::from(*cost));
+        [(first, cost), (first.max(during.start + 1), -cost)]
+    };
+    let mut edges: Vec<_> = calls.iter().flat_map(edges).collect();
+    edges.sort_unstable();
+    let (mut tokens, mut most) = (0, 0);
+    for (_, change) in edges {
+        tokens += change;
+        most = most.max(tokens);
+    }
+    most as u64
 }
