@@ -67,6 +67,7 @@ pub use adapters::tower;
 #[doc(hidden)]
 pub use api::expansion as __private;
 pub use api::policy::{Policy, PolicyBuilder};
+pub use api::replicas::{Picked, Replicas};
 #[cfg(feature = "testing")]
 pub use api::testing;
 pub use base::classify::{Classify, Mark, Marked, Verdict};
@@ -107,6 +108,6 @@ pub mod report {
     pub use crate::mechanism::latency::Latency;
     pub use crate::registry::{
         BulkheadSnapshot, CircuitSnapshot, Explained, Explanation, PolicySnapshot, PrioritySnapshot, RateLimitSnapshot,
-        ReloadSnapshot, SharedKeys, Snapshot,
+        ReloadSnapshot, ReplicaSetSnapshot, ReplicaSnapshot, SharedKeys, Snapshot,
     };
 }

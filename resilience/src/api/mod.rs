@@ -4,5 +4,6 @@
 pub mod expansion;
 pub(crate) mod inline;
 pub(crate) mod policy;
+pub(crate) mod replicas;
 #[cfg(feature = "testing")]
 pub mod testing;

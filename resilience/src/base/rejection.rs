@@ -25,9 +25,12 @@ pub enum RejectionKind {
     UnknownPolicy,
     /// The `chaos` options failed the attempt on purpose.
     Injected,
+    /// [`Replicas::pick`](crate::Replicas::pick) found the set empty.
+    NoReplicas,
 }
 
 impl RejectionKind {
+    /// Those that a policy gives, and counts.
     pub(crate) const ALL: [Self; 7] = [
         Self::CircuitOpen,
         Self::BulkheadFull,
@@ -48,6 +51,7 @@ impl RejectionKind {
             Self::DeadlineExceeded => "deadline_exceeded",
             Self::UnknownPolicy => "unknown_policy",
             Self::Injected => "injected",
+            Self::NoReplicas => "no_replicas",
         }
     }
 
@@ -234,6 +238,7 @@ impl fmt::Display for Rejection {
             RejectionKind::DeadlineExceeded => write!(f, "a call of `{name}` ran past its deadline"),
             RejectionKind::UnknownPolicy => write!(f, "nothing defines `{name}`"),
             RejectionKind::Injected => write!(f, "chaos failed an attempt of `{name}`"),
+            RejectionKind::NoReplicas => write!(f, "`{name}` has no replicas"),
         }?;
         self.retry_after().map_or(Ok(()), |wait| write!(f, "; retry after {wait:.1?}"))
     }

@@ -6,6 +6,7 @@ use super::attempt::{Attempt, State};
 use super::context::{self, Frame, StateId};
 use super::decide::Repeat;
 use super::explain::Waited;
+use super::picks::Picks;
 use super::plan::{Binding, KeyStates, Plan};
 use super::plan_cell::{PlanCell, PlanRef};
 use crate::base::classify::FailureKind;
@@ -24,6 +25,7 @@ pub struct Call {
     pub(super) params: Params,
     pub(super) history: History,
     pub(super) attempt: Attempt,
+    pub(super) picks: Picks,
 }
 
 /// What all the attempts of a call have in common.
@@ -140,7 +142,7 @@ impl Call {
 
     #[inline(always)]
     pub(super) fn new(params: Params) -> Self {
-        Self { params, history: History::default(), attempt: Attempt::new(1, State::New) }
+        Self { params, history: History::default(), attempt: Attempt::new(1, State::New), picks: Picks::default() }
     }
 
     /// Uses the states of this key. It does nothing once the call has been polled.
@@ -229,7 +231,7 @@ impl Call {
         if context::is_in_use() && !self.attempt.has_entered {
             self.begin_nested();
         }
-        let Self { params, history, attempt } = self;
+        let Self { params, history, attempt, picks } = self;
         attempt.has_entered = true;
         let frame = Frame {
             attempt: Some(attempt.number),
@@ -241,7 +243,7 @@ impl Call {
             ends_here: true,
         };
         attempt.in_body = true;
-        let output = context::run_in(frame, &mut attempt.permits.notes, body);
+        let output = picks.lend(|| context::run_in(frame, &mut attempt.permits.notes, body));
         attempt.in_body = false;
         output
     }

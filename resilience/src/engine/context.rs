@@ -173,7 +173,7 @@ pub(super) fn with_attempt<R>(number: u32, hook: impl FnOnce() -> R) -> R {
 }
 
 #[inline]
-fn depth() -> usize {
+pub(super) fn depth() -> usize {
     if is_in_use() { 1 + BELOW.with(|below| below.try_borrow().map_or(0, |below| below.len())) } else { 0 }
 }
 
@@ -213,6 +213,24 @@ pub(super) fn search<R>(mut visit: impl FnMut(&Frame, &mut Notes) -> Option<R>) 
             own.find_map(|entry| visit(&entry.frame, &mut entry.notes))
         })
     })
+}
+
+/// Visits the attempts that this task's own calls are running, from the innermost outwards: each one's depth and number.
+#[inline]
+pub(super) fn for_each_attempt(mut visit: impl FnMut(usize, u32)) {
+    let (task, depth) = (TOP.with(|top| top.task.get()), depth());
+    if depth == 0 || task != task::try_id() {
+        return;
+    }
+    let mut visit = |depth, frame: Frame| frame.attempt.filter(|_| frame.ends_here).map(|number| visit(depth, number));
+    visit(depth, TOP.with(|top| top.frame.get()));
+    for depth in (1..depth).rev() {
+        let entry = BELOW.with_borrow(|below| below[depth - 1]);
+        if entry.task != task {
+            return;
+        }
+        visit(depth, entry.frame);
+    }
 }
 
 pub(super) fn holds_circuit(circuit: StateId) -> bool {

@@ -18,8 +18,8 @@ use crate::base::rejection::Rejection;
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::timer::Timer;
 
-/// The attempts that run beside a call's own.
-pub(super) struct Hedges<Fut>(Vec<Hedge<Fut>>);
+/// The attempts that run beside a call's own. A `Vec` would make every such call's future a word larger.
+pub(super) struct Hedges<Fut>(Box<[Hedge<Fut>]>);
 
 struct Hedge<Fut> {
     body: Pin<Box<Option<Fut>>>,
@@ -29,7 +29,7 @@ struct Hedge<Fut> {
 impl<Fut> Default for Hedges<Fut> {
     #[inline]
     fn default() -> Self {
-        Self(Vec::new())
+        Self(Box::default())
     }
 }
 
@@ -104,14 +104,15 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
                     return Poll::Ready((outcome, classified));
                 }
                 Some((Stop::Unsafe, index)) => self.keep_only(index, call, body.as_mut()),
-                None => self.0.retain(|hedge| !hedge.attempt.is_done()),
+                None => self.0 = self.take().filter(|hedge| !hedge.attempt.is_done()).collect(),
             }
 
             let forbids = |attempt: &Attempt| !attempt.is_done() && call.is_forbidden_by(attempt);
             let may_hedge =
                 running > 0 && !forbids(&call.attempt) && !self.0.iter().any(|hedge| forbids(&hedge.attempt));
             if may_hedge && call.next_hedge_at().is_some_and(|due| agenda.sleep_until(due).is_ready()) {
-                self.0.extend(call.start_hedge().map(|attempt| Hedge { body: Box::pin(None), attempt }));
+                let started = call.start_hedge().map(|attempt| Hedge { body: Box::pin(None), attempt });
+                self.0 = self.take().chain(started).collect();
                 agenda.earliest = None;
                 continue;
             }
@@ -128,6 +129,10 @@ impl<Fut> Hedges<Fut> {
         self.0.is_empty()
     }
 
+    fn take(&mut self) -> std::vec::IntoIter<Hedge<Fut>> {
+        std::mem::take(&mut self.0).into_vec().into_iter()
+    }
+
     /// Ends the hedges of a call that is being dropped, and leaves it an attempt to be cancelled by.
     #[cold]
     pub fn cancel(&mut self, call: &mut Call, body: Pin<&mut Option<Fut>>) {
@@ -140,13 +145,14 @@ impl<Fut> Hedges<Fut> {
 
     /// Abandons every attempt but the hedge at `index`, or else the call's own.
     fn keep_only(&mut self, index: Option<usize>, call: &mut Call, mut body: Pin<&mut Option<Fut>>) {
-        let kept = index.map(|index| self.0.swap_remove(index));
-        for Hedge { body, mut attempt } in self.0.drain(..) {
+        let mut others = Vec::from_iter(self.take());
+        let kept = index.map(|index| others.swap_remove(index));
+        for Hedge { body, mut attempt } in others {
             drop(body);
             call.abandon_hedged(&mut attempt);
         }
         if let Some(kept) = kept {
-            self.0.push(kept);
+            self.0 = Box::new([kept]);
             body.set(None);
             let mut own = replace(&mut call.attempt, Attempt::new(1, State::Done));
             call.abandon_hedged(&mut own);
@@ -157,7 +163,7 @@ impl<Fut> Hedges<Fut> {
     fn abandon_all(&mut self, call: &mut Call, mut body: Pin<&mut Option<Fut>>) {
         body.set(None);
         self.0.iter_mut().for_each(|hedge| hedge.body.set(None));
-        self.0.drain(..).for_each(|mut hedge| call.abandon_hedged(&mut hedge.attempt));
+        self.take().for_each(|mut hedge| call.abandon_hedged(&mut hedge.attempt));
     }
 }
 

@@ -11,6 +11,7 @@ use super::context::{self, Frame, Notes};
 use super::decide::{Facts, Gate, Next, Repeat, Trigger, decide};
 use super::nested::{self, HOW_TO_VOUCH, Tag};
 use super::on_retry::{OnRetry, Retrying};
+use super::picks::Picks;
 use crate::base::classify::Verdict;
 use crate::mechanism::counters::StopReason;
 use crate::mechanism::retry;
@@ -26,6 +27,7 @@ pub(crate) struct InlineCall {
     attempt: u32,
     stage: Stage,
     notes: Notes,
+    picks: Picks,
     /// Made when an attempt first fails.
     backoff: Option<Box<Backoff>>,
 }
@@ -51,7 +53,15 @@ impl InlineCall {
     #[inline(always)]
     pub fn new(retry: &Retry, place: &'static Location<'static>) -> Self {
         let retry = CompactRetry::of(retry);
-        Self { retry, place, attempt: 1, stage: Stage::Ready, notes: Notes::default(), backoff: None }
+        Self {
+            retry,
+            place,
+            attempt: 1,
+            stage: Stage::Ready,
+            notes: Notes::default(),
+            picks: Picks::default(),
+            backoff: None,
+        }
     }
 
     /// Ready once the next attempt may start.
@@ -92,7 +102,7 @@ impl InlineCall {
             }
         }
         let frame = Frame { attempt: Some(self.attempt), vouches: self.vouches(), ends_here: true, ..Frame::default() };
-        context::run_in(frame, &mut self.notes, body)
+        self.picks.lend(|| context::run_in(frame, &mut self.notes, body))
     }
 
     /// Takes an attempt's result, once its body is dropped, and says whether there is to be another.
@@ -105,6 +115,7 @@ impl InlineCall {
     ) -> bool {
         let verdict = context::with_attempt(self.attempt, || classify(result));
         if verdict.is_success() && self.stage == Stage::Running {
+            self.picks.succeed();
             return false;
         }
         let Some(retrying) = self.end_attempt(verdict) else { return false };
@@ -116,6 +127,7 @@ impl InlineCall {
 
     #[inline(never)]
     fn end_attempt(&mut self, verdict: Verdict) -> Option<Retrying> {
+        let verdict = self.picks.settle(self.attempt, verdict, false);
         self.notes.hear_from_threads(verdict.is_retryable());
         self.tag().report(verdict, self.is_unsafe());
         match decide(Trigger::Ended(verdict), false, || Some(self.facts(verdict.hint))) {

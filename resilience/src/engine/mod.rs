@@ -16,6 +16,7 @@
 //! `patience.rs` waits where a call would be refused, and `priority.rs` says who goes first.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
 //! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
+//! `picks/` credits an attempt to the replica that its body picked.
 //! `explain.rs` tells telemetry why an attempt failed, and where the time went.
 
 mod admit;
@@ -36,6 +37,7 @@ mod models;
 mod nested;
 mod on_retry;
 mod patience;
+mod picks;
 mod plan;
 mod plan_cell;
 mod priority;
@@ -57,6 +59,7 @@ pub use nested::stop_retries;
 #[cfg(feature = "sqlx")]
 pub(crate) use nested::{count_step, count_stop};
 pub use on_retry::{NoHook, OnRetry, Reporter, Retrying};
+pub(crate) use picks::pick;
 pub(crate) use plan::{Binding, Bindings, Consent, Plan, PolicyState};
 pub(crate) use plan_cell::PlanCell;
 pub(crate) use settle::Ended;

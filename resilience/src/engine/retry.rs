@@ -12,7 +12,7 @@ use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::circuit::{Ticket, TurnEnd};
 use crate::mechanism::counters::{Counter, StopReason};
-use crate::mechanism::retry::{Budget, Permission};
+use crate::mechanism::retry::{Allowance, Budget, Permission};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::timer::GRACE;
 
@@ -33,9 +33,14 @@ pub(super) struct Overtime {
 }
 
 impl Call {
+    /// The budget spares a dependency that is in trouble, so it has no say in a retry that a healthy replica takes.
+    fn allowance(&self) -> Option<Allowance> {
+        self.plan().allowance.filter(|_| !self.picks.is_covered())
+    }
+
     /// Tells the budget of an attempt that did not help.
     pub(super) fn charge_budget(&self, number: u32) {
-        let (policy, Some(allowance)) = (&self.plan().policy_state, self.plan().allowance) else { return };
+        let (policy, Some(allowance)) = (&self.plan().policy_state, self.allowance()) else { return };
         let was_answering = self.params.key_tag().is_some_and(|key| policy.answering_keys.note_failure(key));
         let traffic = policy.traffic();
         self.budgets(was_answering).for_each(|budget| budget.fail(allowance, number > 1, traffic));
@@ -52,7 +57,7 @@ impl Call {
     }
 
     pub(super) fn ask_budget(&self, waited: Duration) -> Permission {
-        let Some(allowance) = self.plan().allowance else { return Permission::Granted };
+        let Some(allowance) = self.allowance() else { return Permission::Granted };
         let traffic = self.plan().policy_state.traffic();
         let permissions = self.budgets(self.key_is_answering()).map(|budget| budget.ask(allowance, traffic, waited));
         permissions.max().unwrap_or(Permission::Denied)

@@ -158,6 +158,7 @@ impl Call {
         {
             return false;
         }
+        self.picks.succeed();
         let soon = self.note_answer();
         self.attempt.hand_in_ticket_by(&self.params, Health::Success, || soon.unwrap_or_else(clock::soon));
         self.attempt.release(&self.params, Some(false));
@@ -168,6 +169,7 @@ impl Call {
     /// Ends any other attempt, and with it the call unless another is to start or `others_running`.
     #[inline(never)]
     pub(super) fn end_attempt(&mut self, classified: Classified, others_running: bool) -> Next {
+        let classified = self.credit_replicas(classified);
         let verdict = classified.verdict;
         if self.begin_streaming(classified) {
             return Next::Finish(None);
@@ -202,6 +204,7 @@ impl Call {
 
     #[inline(never)]
     pub(super) fn end_last_attempt(&mut self, classified: Classified) {
+        let classified = self.credit_replicas(classified);
         if !self.begin_streaming(classified) {
             self.record(classified);
             self.finish(classified);
@@ -332,7 +335,7 @@ impl Call {
             // A half-open circuit refuses calls, so a probe is never hedged.
             (_, Some(hedge)) => {
                 let admits = params.circuit().is_none_or(|circuit| circuit.refuses_nothing());
-                let budget_left = params.plan.balance().is_none_or(|balance| balance >= 1.0);
+                let budget_left = self.picks.is_covered() || params.plan.balance().is_none_or(|balance| balance >= 1.0);
                 let wait = (!history.hinted).then_some(Duration::ZERO);
                 (
                     hedge.max.saturating_sub(history.extra_attempts),

@@ -100,6 +100,7 @@ impl Call {
         let is_stalled = waited >= limits.stall_after.unwrap_or(limits.old_after);
         if is_stalled && !std::mem::replace(&mut watch.is_stalled, true) {
             self.plan().policy_state.stalled.fetch_add(1, Ordering::Relaxed);
+            self.picks.note_stall(self.attempt.number);
         }
         if let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_some()) {
             if is_stalled && watch.listed.is_none() {
@@ -182,7 +183,11 @@ impl Call {
 
     fn report(&self, watch: &mut Watch, waited: Duration, limits: &Limits, is_last_report: bool) {
         let Limits { overdue_after, stall_after: Some(stall_after), .. } = *limits else { return };
-        if let Some(circuit) = self.params.circuit().filter(|_| waited >= overdue_after) {
+        if let Some(circuit) = self
+            .params
+            .circuit()
+            .filter(|_| waited >= overdue_after && !self.picks.can_go_elsewhere(self.attempt.number))
+        {
             let is_first_report = !std::mem::replace(&mut watch.has_reported, true);
             let report = Unanswered { waited, overdue_after, stall_after, is_first_report, is_last_report };
             circuit.note_unanswered(report, self.shown_key());

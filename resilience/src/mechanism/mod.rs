@@ -9,5 +9,6 @@ pub(crate) mod failures;
 pub(crate) mod keyed;
 pub(crate) mod latency;
 pub(crate) mod rate_limit;
+pub(crate) mod replicas;
 pub(crate) mod retry;
 pub(crate) mod slowest_answer;

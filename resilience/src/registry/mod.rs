@@ -22,6 +22,7 @@ mod overrides;
 mod problem;
 #[cfg(feature = "config")]
 mod reload;
+mod replicas;
 mod resolved_policy;
 mod self_type;
 mod sharing;
@@ -47,6 +48,7 @@ use model::{Model, Touched};
 pub(crate) use overrides::{Ended, Ending, MAX_OVERRIDES, Override, Refusal};
 #[cfg(feature = "config")]
 pub(crate) use reload::Watch;
+pub use replicas::{ReplicaSetSnapshot, ReplicaSnapshot};
 #[cfg(feature = "redis")]
 pub(crate) use sharing::TaskHealth;
 pub use site::{Abilities, Site};

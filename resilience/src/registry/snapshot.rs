@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::{Registry, RegistryState};
+use super::{Registry, RegistryState, ReplicaSetSnapshot};
 use crate::base::event::{Cause, CircuitState};
 use crate::base::failures::RecentFailures;
 use crate::base::priority::Priority;
@@ -32,6 +32,8 @@ pub struct Snapshot {
     pub bulkheads: Vec<BulkheadSnapshot>,
     /// The rate limits that have a rate.
     pub rate_limits: Vec<RateLimitSnapshot>,
+    /// The sets of [`Replicas`](crate::Replicas) that are alive.
+    pub replica_sets: Vec<ReplicaSetSnapshot>,
     /// Whether the last exchange with Redis succeeded. `None` if the registry has joined no fleet.
     pub redis_reachable: Option<bool>,
     /// How applying configurations has gone.
@@ -257,6 +259,7 @@ impl Registry {
             circuits: circuits.iter().map(|keyed| CircuitSnapshot::of(keyed)).collect(),
             bulkheads: bulkheads.iter().map(|keyed| BulkheadSnapshot::of(keyed)).collect(),
             rate_limits: rate_limits.iter().filter_map(|keyed| RateLimitSnapshot::of(keyed)).collect(),
+            replica_sets: ReplicaSetSnapshot::all(self),
             redis_reachable: self.0.context.redis_reachable(),
             reloads,
         }
@@ -282,6 +285,11 @@ impl Snapshot {
     /// The rate limit of this name.
     pub fn rate_limit(&self, name: &str) -> Option<&RateLimitSnapshot> {
         find(&self.rate_limits, name, |limit| &limit.name)
+    }
+
+    /// The set of replicas of this name.
+    pub fn replica_set(&self, name: &str) -> Option<&ReplicaSetSnapshot> {
+        find(&self.replica_sets, name, |set| &set.name)
     }
 }
 
@@ -325,7 +333,7 @@ impl PolicySnapshot {
 
     /// The calls that ended in a rejection of this kind.
     pub fn rejected_as(&self, kind: RejectionKind) -> u64 {
-        self.totals.get(Counter::Rejected(kind))
+        if RejectionKind::ALL.contains(&kind) { self.totals.get(Counter::Rejected(kind)) } else { 0 }
     }
 
     /// The calls whose retries stopped for this reason.

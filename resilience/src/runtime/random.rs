@@ -15,12 +15,18 @@ impl Random {
 
     /// Uniform in `0..1`.
     pub fn unit(&self) -> f64 {
+        self.rng().f64()
+    }
+
+    /// A generator for several draws.
+    #[inline]
+    pub fn rng(&self) -> fastrand::Rng {
         /// 2^64 divided by the golden ratio, which spreads consecutive seeds evenly.
         const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
         match &self.seeded {
             // Relaxed: each draw needs only a seed of its own.
-            Some(next) => fastrand::Rng::with_seed(next.fetch_add(STEP, Ordering::Relaxed)).f64(),
-            None => fastrand::f64(),
+            Some(next) => fastrand::Rng::with_seed(next.fetch_add(STEP, Ordering::Relaxed)),
+            None => fastrand::Rng::new(),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! What everything in one registry shares.
 
+use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 use crate::base::event::Events;
 use crate::base::failures::Switches;
@@ -22,11 +23,17 @@ pub(crate) struct RegistryContext {
     pub measures_latency: AtomicBool,
     /// Set when the registry joins a fleet: whether the last exchange with Redis succeeded.
     pub fleet: OnceLock<AtomicBool>,
+    /// Those that users have made, some of which may be gone.
+    pub replica_sets: Mutex<Vec<Weak<dyn Any + Send + Sync>>>,
 }
 
 impl RegistryContext {
     pub fn critical(&self) -> MutexGuard<'_, BTreeSet<String>> {
         self.critical.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn replica_sets(&self) -> MutexGuard<'_, Vec<Weak<dyn Any + Send + Sync>>> {
+        self.replica_sets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn redis_reachable(&self) -> Option<bool> {

@@ -25,6 +25,7 @@ mod patience;
 mod priorities;
 mod rate_limit;
 mod rejections;
+mod replicas;
 mod retry;
 mod runtimes;
 mod stalls;

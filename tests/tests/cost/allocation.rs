@@ -4,7 +4,7 @@ use std::future::ready;
 
 use allocation_counter::measure;
 use futures_util::FutureExt;
-use resilience::{Bulkhead, Circuit, Policy, Registry, Retry, resilient};
+use resilience::{Bulkhead, Circuit, Policy, Registry, Replicas, Retry, resilient};
 use tests::{Outcome, TRANSIENT, call, secs};
 
 #[resilient(circuit, retry(max = 3, backoff = "exp"), bulkhead(concurrency = 100))]
@@ -84,4 +84,21 @@ fn inline_retries_and_blocking_calls_allocate_nothing() {
         allocations(|| ready(policy.blocking(|| Ok(())).call())),
     ];
     assert_eq!(counts, [0; 5]);
+}
+
+#[test]
+fn a_pick_allocates_nothing() {
+    #[resilient(circuit, retry, bulkhead)]
+    async fn fetch(replicas: &Replicas<u64>) -> Outcome {
+        replicas.pick().map(drop).map_err(Into::into)
+    }
+    for count in [3, 1_000] {
+        let replicas = Replicas::new("hosts", (0..count).map(|number| (number.to_string(), number)));
+        let counts = [
+            allocations(|| fetch(&replicas)),
+            allocations(|| Retry::new().run(|| fetch(&replicas))),
+            allocations(|| ready(replicas.pick().map(drop).map_err(Into::into))),
+        ];
+        assert_eq!(counts, [0; 3]);
+    }
 }

@@ -136,7 +136,7 @@ fn status_of(rejection: &Rejection) -> StatusCode {
         UnknownPolicy => StatusCode::INTERNAL_SERVER_ERROR,
         // A call with attempts of its own was about to be repeated, so the client may repeat it too.
         _ if rejection.may_have_run() && rejection.attempts() == 0 => StatusCode::BAD_GATEWAY,
-        CircuitOpen | BulkheadFull | Injected => StatusCode::SERVICE_UNAVAILABLE,
+        CircuitOpen | BulkheadFull | Injected | NoReplicas => StatusCode::SERVICE_UNAVAILABLE,
         RateLimited => StatusCode::TOO_MANY_REQUESTS,
     }
 }

@@ -13,7 +13,7 @@ use crate::base::rejection::RejectionKind;
 const LONGEST: usize = 64;
 const SLOTS: usize = 2_048;
 const MOST_PROBES: usize = 32;
-const BUILT_IN: [&str; 11] = [
+const BUILT_IN: [&str; 12] = [
     "other",
     "timeout",
     "stalled",
@@ -25,6 +25,7 @@ const BUILT_IN: [&str; 11] = [
     "bulkhead_full",
     "rate_limited",
     "unknown_policy",
+    "no_replicas",
 ];
 
 static INTERNED: [OnceLock<Box<str>>; SLOTS] = [const { OnceLock::new() }; SLOTS];
@@ -81,6 +82,7 @@ impl FailureKind {
             RejectionKind::BulkheadFull => Self::at(8),
             RejectionKind::RateLimited => Self::at(9),
             RejectionKind::UnknownPolicy => Self::at(10),
+            RejectionKind::NoReplicas => Self::at(11),
         }
     }
 

@@ -38,6 +38,8 @@ enum Class {
     Permanent,
     Fatal,
     Conflict,
+    /// A fatal error that is not counted.
+    Excused,
     Refused,
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP adapters use it"))]
     Uncounted,
@@ -103,6 +105,15 @@ impl Verdict {
         Self::new(Class::Uncounted)
     }
 
+    /// The same, but not counted against the circuit.
+    pub(crate) fn excused(self) -> Self {
+        match self.class {
+            Class::Transient => Self { class: Class::Conflict, ..self },
+            Class::Fatal => Self { class: Class::Excused, ..self },
+            _ => self,
+        }
+    }
+
     /// Adds the server's hint: the next attempt waits at least this long, and the policy's rate limit pauses.
     pub const fn retry_after(mut self, hint: Duration) -> Self {
         self.hint = Some(hint);
@@ -166,7 +177,7 @@ impl Verdict {
     /// Whether telemetry counts it by its kind: it is retried, or counts against the circuit.
     #[inline]
     pub(crate) fn is_trouble(self) -> bool {
-        matches!(self.class, Class::Transient | Class::Fatal | Class::Conflict)
+        matches!(self.class, Class::Transient | Class::Fatal | Class::Conflict | Class::Excused)
     }
 
     /// Whether it is a [`success`](Self::success).
@@ -213,7 +224,7 @@ impl Verdict {
             Class::Success => Health::Success,
             Class::Permanent if !self.not_sent && self.hint.is_none() => Health::PermanentError,
             Class::Transient | Class::Fatal => Health::Failure,
-            Class::Permanent | Class::Conflict | Class::Refused | Class::Uncounted => Health::Unknown,
+            Class::Permanent | Class::Conflict | Class::Excused | Class::Refused | Class::Uncounted => Health::Unknown,
         }
     }
 }

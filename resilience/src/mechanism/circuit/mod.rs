@@ -6,6 +6,7 @@
 //! lock hands the stripes' counts to the machine first. A success that races with that is picked up the next time, which
 //! is as if it had come just after.
 
+mod ejection;
 mod gate;
 mod machine;
 #[cfg(test)]
@@ -22,6 +23,7 @@ mod window;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use ejection::Ejection;
 pub(crate) use gate::Ticket;
 use gate::{BLOCKED, CLEAR, NOTICES_STALLS, OBSERVING, gate_of};
 use machine::{Decision, Machine, time_left};

@@ -4,7 +4,7 @@ use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::counters::StopReason;
 use crate::mechanism::latency::Latency;
-use crate::registry::Snapshot;
+use crate::registry::{ReplicaSnapshot, Snapshot};
 
 /// Takes one series: the values of its labels, in the metric's order, and its own value.
 pub(super) type Sink<'a, T> = &'a mut dyn FnMut(&[&str], T);
@@ -142,6 +142,27 @@ pub(super) static COUNTERS: &[Metric<u64>] = &[
         labels: &["name"],
         help: "Times that a circuit has opened, not counting its keys. The breaks of one outage count once.",
         read: |all, put| all.circuits.iter().for_each(|circuit| put(&[&circuit.name], circuit.outages)),
+    },
+    Metric {
+        name: "resilience_replica_attempts",
+        unit: "{attempt}",
+        labels: &["name", "replica"],
+        help: "Times that a replica was picked.",
+        read: |all, put| each_replica(all, put, |replica| replica.attempts),
+    },
+    Metric {
+        name: "resilience_replica_failures",
+        unit: "{attempt}",
+        labels: &["name", "replica"],
+        help: "Attempts that failed on a replica. Permanent errors are left out.",
+        read: |all, put| each_replica(all, put, |replica| replica.failures),
+    },
+    Metric {
+        name: "resilience_replica_ejections",
+        unit: "{ejection}",
+        labels: &["name", "replica"],
+        help: "Times that a replica was ejected.",
+        read: |all, put| each_replica(all, put, |replica| replica.ejections),
     },
     Metric {
         name: "resilience_reloads",
@@ -285,6 +306,32 @@ pub(super) static GAUGES: &[Metric<f64>] = &[
         read: |all, put| all.rate_limits.iter().for_each(|limit| flag(&[&limit.name], limit.in_sync, put)),
     },
     Metric {
+        name: "resilience_replicas",
+        unit: "{replica}",
+        labels: &["name", "state"],
+        help: "The replicas of a set that are serving, and those that are ejected.",
+        read: |all, put| {
+            for set in all.replica_sets.iter().take(MOST_REPLICAS) {
+                put(&[&set.name, "serving"], (set.replicas.len() - set.ejected()) as f64);
+                put(&[&set.name, "ejected"], set.ejected() as f64);
+            }
+        },
+    },
+    Metric {
+        name: "resilience_replica_ejected",
+        unit: "{replica}",
+        labels: &["name", "replica"],
+        help: "1 while a replica is ejected.",
+        read: |all, put| each_replica(all, put, |replica| replica.is_ejected().into()),
+    },
+    Metric {
+        name: "resilience_replica_in_flight",
+        unit: "{attempt}",
+        labels: &["name", "replica"],
+        help: "Attempts that a replica has now.",
+        read: |all, put| each_replica(all, put, |replica| replica.in_flight as f64),
+    },
+    Metric {
         name: "resilience_last_reload_successful",
         unit: "{reload}",
         labels: &[],
@@ -311,6 +358,17 @@ pub(super) const LATENCY: Metric<Latency> = Metric {
         }
     },
 };
+
+/// The replicas that have series of their own, in one set and in all.
+const MOST_REPLICAS_OF_A_SET: usize = 50;
+const MOST_REPLICAS: usize = 500;
+
+fn each_replica<T>(all: &Snapshot, put: Sink<'_, T>, read: fn(&ReplicaSnapshot) -> T) {
+    let sets = all.replica_sets.iter();
+    let shown =
+        sets.flat_map(|set| set.replicas.iter().take(MOST_REPLICAS_OF_A_SET).map(move |replica| (set, replica)));
+    shown.take(MOST_REPLICAS).for_each(|(set, replica)| put(&[&set.name, &replica.name], read(replica)));
+}
 
 /// A series of 1 or 0, or none where the question does not arise.
 fn flag(labels: &[&str], value: Option<bool>, put: Sink<'_, f64>) {

@@ -7,6 +7,7 @@ mod health;
 mod latency;
 mod manual;
 mod noise;
+mod replicas;
 mod server;
 mod spans;
 mod stream;

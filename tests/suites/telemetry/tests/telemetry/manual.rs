@@ -14,6 +14,7 @@ async fn full_scrape() -> String {
     let policy = resilience::Policy::builder("p").retry(resilience::Retry::new()).bulkhead("p");
     let policy = policy.build_in(&registry).unwrap();
     policy.run_once(async { Err::<(), _>(tests::FATAL) }).priority(resilience::Priority::High).await.unwrap_err();
+    let _replicas = resilience::Replicas::new_in(&registry, "p", [("a", ())]);
     resilience::telemetry::prometheus::scrape(&registry)
 }
 

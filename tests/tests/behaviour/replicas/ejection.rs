@@ -1,0 +1,134 @@
+//! When a replica is left out, and when it comes back.
+
+use resilience::{Cause, CircuitState, Hedge};
+use tests::{HOUR, TRANSIENT, ms, record_logs, secs};
+use tokio::time::{sleep, timeout};
+use tracing::Level;
+
+use super::{Service, share};
+
+#[tokio::test(start_paused = true)]
+async fn four_failures_eject_a_replica_and_five_probes_bring_it_back() {
+    let (logs, _guard) = record_logs(Level::INFO);
+    let service = Service::in_order("ab");
+    let policy = service.protected();
+    service.kill("a");
+    for _ in 0..6 {
+        service.call(&policy).await.unwrap();
+    }
+    assert_eq!(service.sent(), "ababababbb");
+    let a = service.replica("a");
+    assert_eq!((a.state, a.cause, a.failures, a.ejections), (CircuitState::Open, Some(Cause::FailureRatio), 4, 1));
+
+    sleep(a.retry_after.unwrap()).await;
+    service.traffic(&policy, 3, ms(150)).await;
+    assert_eq!(service.sent(), "abbb", "a probe fails");
+    service.mend("a");
+    sleep(secs(10)).await;
+    service.traffic(&policy, 4, ms(20)).await;
+    assert_eq!(service.replica("a").state, CircuitState::HalfOpen);
+    service.call(&policy).await.unwrap();
+    assert_eq!((service.sent(), service.ejected()), ("aaaaa".into(), String::new()));
+    let logs = logs.take();
+    assert_eq!(logs.len(), 2, "{logs:?}");
+    assert!(logs[0].contains(r#"a replica is ejected replicas="stock" replica="a" cause="failure_ratio""#), "{logs:?}");
+    assert!(logs[1].contains("a replica is back"), "{logs:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_replica_is_ejected_but_not_when_all_are_slow() {
+    let service = Service::of("abc");
+    let policy = service.protected();
+    service.traffic(&policy, 200, ms(5)).await;
+    service.tell("a", ms(200), Ok(()));
+    service.traffic(&policy, 400, ms(5)).await;
+    assert_eq!((service.ejected(), service.replica("a").cause), ("a".into(), Some(Cause::SlowCalls)));
+    service.tell("bc", ms(200), Ok(()));
+    service.traffic(&policy, 200, ms(5)).await;
+    assert_eq!(service.ejected(), "");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_attempts_are_overtaken_by_their_hedges_is_ejected() {
+    let service = Service::of("abc");
+    let policy = service.policy(|policy| policy.hedge(Hedge::new().after(ms(15))));
+    service.tell("a", HOUR, Ok(()));
+    assert_eq!(service.traffic(&policy, 100, ms(5)).await, 0);
+    assert_eq!((service.ejected(), service.replica("a").in_flight), ("a".into(), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_replica_that_hangs_with_no_timeout_is_ejected() {
+    for patience in [secs(1), secs(60)] {
+        let service = Service::in_order("ab");
+        let policy = service.protected();
+        service.traffic(&policy, 20, ms(5)).await;
+        service.tell("a", HOUR, Ok(()));
+        let call = async |number| {
+            sleep(ms(100) * number).await;
+            timeout(patience, service.call(&policy)).await == Ok(Ok(()))
+        };
+        let served = futures_util::future::join_all((0..200).map(call)).await;
+        assert!(served[70..].iter().filter(|served| !**served).count() <= 4, "{served:?}");
+        assert_eq!((service.ejected(), service.outages()), ("a".into(), 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn when_the_rest_fail_too_none_is_ejected_and_all_share_the_recovery() {
+    let service = Service::of("abc");
+    let policy = service.policy(|policy| policy);
+    for name in ["a", "b", "c"] {
+        service.kill(name);
+        service.traffic(&policy, 100, ms(5)).await;
+        assert_eq!(service.ejected(), ["a", "ab", ""][usize::from(name.as_bytes()[0] - b'a')]);
+    }
+    service.mend("abc");
+    service.sent();
+    service.traffic(&policy, 300, ms(2)).await;
+    let sent = service.sent();
+    assert!("abc".chars().all(|name| share(&sent, name) > 0.25), "{sent}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn errors_that_all_share_eject_none_for_long() {
+    for failing in [0.02, 0.1, 0.3, 0.6] {
+        let service = Service::of("abc");
+        let (policy, mut rng) = (service.policy(|policy| policy), fastrand::Rng::with_seed(1));
+        let mut calls_without_one = 0;
+        for _ in 0..3_000 {
+            service.tell("abc", ms(10), if rng.f64() < failing { Err(TRANSIENT) } else { Ok(()) });
+            let _ = service.call(&policy).await;
+            calls_without_one += usize::from(!service.ejected().is_empty());
+        }
+        assert!(calls_without_one < 150, "{calls_without_one} at {failing}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_turns_to_an_ejected_replica_when_the_last_that_serves_keeps_failing() {
+    let service = Service::in_order("ab");
+    let policy = service.protected();
+    service.kill("a");
+    service.traffic(&policy, 4, ms(1)).await;
+    service.mend("a");
+    service.kill("b");
+    service.sent();
+    service.call(&policy).await.unwrap();
+    assert_eq!(service.sent(), "bba");
+}
+
+#[tokio::test(start_paused = true)]
+async fn attempts_from_before_its_return_do_not_eject_it_again() {
+    let service = Service::in_order("ab");
+    let policy = service.policy(|policy| policy);
+    service.tell("a", secs(30), Err(TRANSIENT));
+    tokio::join!(service.traffic(&policy, 10, ms(1)), async {
+        sleep(secs(1)).await;
+        service.kill("a");
+        service.traffic(&policy, 4, ms(5)).await;
+        service.mend("a");
+        service.traffic(&policy, 100, ms(50)).await;
+    });
+    assert_eq!((service.ejected(), service.replica("a").ejections), (String::new(), 1));
+}
