@@ -32,7 +32,7 @@ struct Arguments {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
 
-    /// A service and its address, such as orders=http://127.0.0.1:9000/v1
+    /// A service and its address, such as orders=http://127.0.0.1:9000/v1. Repeat the name for each of its replicas
     #[arg(long = "upstream", value_name = "NAME=URL", num_args = 1.., requires = "config")]
     upstreams: Vec<Upstream>,
 

@@ -1,6 +1,6 @@
 //! Forwards requests. Retries, circuits and limits are all in the middleware of each service's client.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ use axum::response::{IntoResponse, Response};
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
 use reqwest_middleware::ClientWithMiddleware;
-use resilience::Registry;
 use resilience::axum::Failure;
 use resilience::reqwest::{PolicyMiddleware, forward_body};
+use resilience::{Registry, Replicas};
 
 /// `NAME=URL`.
 #[derive(Clone)]
@@ -49,18 +49,36 @@ struct Service {
 /// Fixed at start-up, so that no request creates state or takes the registry's lock.
 type Services = HashMap<String, Service>;
 
-pub fn router(registry: &Registry, upstreams: &[Upstream]) -> anyhow::Result<Router> {
-    let mut services = Services::new();
-    for Upstream { name, url } in upstreams {
+/// Stands for the replicas of a service, in its own client. It is never looked up.
+const REPLICAS: &str = "replicas.invalid";
+
+impl Service {
+    fn new(registry: &Registry, name: &str, urls: &[&Url]) -> anyhow::Result<Self> {
         let policy = registry.policy(name).with_context(|| format!("the configuration has no [policies.{name}]"))?;
         // A response that is still arriving takes a connection, so it keeps its slot.
         let middleware = PolicyMiddleware::new(policy).per_origin(false).hold_body();
+        let (url, middleware) = if let [only] = urls {
+            ((*only).clone(), middleware)
+        } else {
+            let named = |url: &&Url| ([url.authority(), url.path().trim_end_matches('/')].concat(), (*url).clone());
+            let replicas = Replicas::new_in(registry, name, urls.iter().map(named));
+            (Url::parse(&format!("http://{REPLICAS}"))?, middleware.replicas(REPLICAS, replicas))
+        };
         let as_sent = reqwest::Client::builder().no_proxy().no_gzip().no_brotli().no_zstd().no_deflate();
-        let client = middleware.client_without_redirects(as_sent)?;
-        let earlier = services.insert(name.clone(), Service { url: url.clone(), client });
-        ensure!(earlier.is_none(), "the upstream `{name}` is given twice");
+        Ok(Self { url, client: middleware.client_without_redirects(as_sent)? })
     }
-    Ok(Router::new().fallback(forward).with_state(Arc::new(services)))
+}
+
+/// The upstreams that have the same name are replicas of one service.
+pub fn router(registry: &Registry, upstreams: &[Upstream]) -> anyhow::Result<Router> {
+    let mut urls: BTreeMap<&str, Vec<&Url>> = BTreeMap::new();
+    for Upstream { name, url } in upstreams {
+        let earlier = urls.entry(name).or_default();
+        ensure!(!earlier.contains(&url), "the upstream `{name}={url}` is given twice");
+        earlier.push(url);
+    }
+    let services = urls.iter().map(|(name, urls)| Ok((name.to_string(), Service::new(registry, name, urls)?)));
+    Ok(Router::new().fallback(forward).with_state(Arc::new(services.collect::<anyhow::Result<Services>>()?)))
 }
 
 async fn forward(State(services): State<Arc<Services>>, request: Request) -> Result<Response, Failure> {

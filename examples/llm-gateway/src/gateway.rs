@@ -1,6 +1,5 @@
-//! The part to copy: a policy for each provider, and failover between them.
+//! The part to copy: a policy for each provider, and one around them that fails over.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -14,7 +13,9 @@ use reqwest_middleware::ClientWithMiddleware;
 use resilience::axum::Failure;
 use resilience::http::Cost;
 use resilience::reqwest::PolicyMiddleware;
-use resilience::{Circuit, Http, Policy, RateLimit, Rejection, RejectionKind, Retry, Streaming};
+use resilience::{
+    Circuit, Classify, Http, Policy, RateLimit, Rejection, RejectionKind, Replicas, Retry, Streaming, Verdict,
+};
 use serde::{Deserialize, Serialize};
 
 pub const PATH: &str = "/v1/completions";
@@ -40,12 +41,11 @@ pub struct Provider {
 }
 
 impl Provider {
-    pub fn new(name: &'static str, url: String, open_for: Duration) -> anyhow::Result<Self> {
+    pub fn new(name: &'static str, url: String) -> anyhow::Result<Self> {
         const FAILURES: &[u16] = &[429, 500, 501, 502, 503, 504, 505, 529];
         let seconds = Duration::from_secs;
         let policy = Policy::builder(name)
             .retry(Retry::new().max(2).delay(Duration::from_millis(250)))
-            .circuit(Circuit::new().failure_ratio(0.25).min_calls(20).window(seconds(30)).open_for(open_for))
             .rate_limit(RateLimit::new().rate(60_000).per(seconds(60)))
             .timeout(seconds(10))
             .stream(Streaming::new().idle(seconds(10)))
@@ -55,28 +55,19 @@ impl Provider {
         Ok(Self { name, url, client: middleware.client_without_redirects(reqwest::Client::builder().no_proxy())? })
     }
 
-    async fn send(&self, completion: &Completion, key: Option<&HeaderValue>) -> Sent {
+    async fn ask(&self, completion: &Completion, key: Option<&HeaderValue>) -> Sent {
         let mut request = self.client.post(&self.url).json(completion).with_extension(Cost(completion.tokens()));
         if let Some(key) = key {
             request = request.header(IDEMPOTENCY_KEY, key);
         }
-        request.send().await
-    }
-
-    /// Streams the answer on. The provider's other headers are about our account, so they stay here.
-    fn relay(&self, sent: Sent) -> Result<Response, Failure> {
-        let answer = sent.map_err(|error| Failure::from(error).service(self.name))?;
-        let mut response = Response::builder().status(answer.status()).header("X-Provider", self.name);
-        for (name, value) in answer.headers().iter().filter(|(name, _)| [CONTENT_TYPE, RETRY_AFTER].contains(name)) {
-            response = response.header(name, value);
-        }
-        Ok(response.body(Body::new(reqwest::Body::from(answer)))?)
+        Ok((self.name, request.send().await?))
     }
 }
 
-type Sent = reqwest_middleware::Result<reqwest::Response>;
+/// A response, with the name of the provider that gave it.
+type Sent = reqwest_middleware::Result<(&'static str, reqwest::Response)>;
 
-/// Stands in for an open circuit or a final 5xx.
+/// Stands in for a final 5xx.
 fn unavailable() -> Response<&'static str> {
     let mut response = Response::new(r#"{"error":"Provider unavailable."}"#);
     *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
@@ -84,33 +75,53 @@ fn unavailable() -> Response<&'static str> {
     response
 }
 
-/// Whether the provider has said no, or was never asked. After a timeout or a broken connection it may still be at
-/// work, and asking another would pay for the answer twice.
-fn has_declined(sent: &Sent) -> bool {
+/// Another provider is asked only if this one has said no, or was never asked. After a timeout or a broken connection it
+/// may still be at work, and asking another would pay for the answer twice.
+fn judge(sent: &Sent) -> Verdict {
     let is_limited = |error| Rejection::find(error).is_some_and(|found| found.kind() == RejectionKind::RateLimited);
     match sent {
-        Ok(answer) => matches!(answer.status(), StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS),
-        Err(error) => error.is_connect() || is_limited(error),
+        Ok((_, answer)) if answer.status() == StatusCode::SERVICE_UNAVAILABLE => Verdict::transient(),
+        // A spent quota is no outage, so the circuit does not count it.
+        Ok((_, answer)) if answer.status() == StatusCode::TOO_MANY_REQUESTS => Verdict::conflict(),
+        Err(error) if is_limited(error) => Verdict::conflict(),
+        Ok(_) => Verdict::success(),
+        Err(error) if error.is_connect() => Verdict::transient(),
+        Err(error) if error.classify().is_retryable() => Verdict::fatal(),
+        Err(error) => error.classify(),
     }
 }
 
-/// The providers are in order of preference.
-pub fn router(providers: Vec<Provider>) -> Router {
-    Router::new().route(PATH, post(complete)).with_state(providers.into())
+#[derive(Clone)]
+struct Gateway {
+    providers: Replicas<Provider>,
+    failover: Policy,
+}
+
+/// The providers are in order of preference. The circuit opens, for `open_for`, only when none of them can serve.
+pub fn router(providers: Vec<Provider>, open_for: Duration) -> anyhow::Result<Router> {
+    let others = u32::try_from(providers.len().saturating_sub(1))?;
+    let failover = Policy::builder("completions")
+        // A POST would stop the retries of the call around it, but `judge` asks for none that is unsafe.
+        .retry(Retry::new().max(others).delay(Duration::ZERO).idempotent(true))
+        .circuit(Circuit::new().failure_ratio(0.25).min_calls(20).open_for(open_for))
+        .build()?;
+    let providers = Replicas::new("providers", providers.into_iter().map(|provider| (provider.name, provider)));
+    Ok(Router::new().route(PATH, post(complete)).with_state(Gateway { providers: providers.in_order(), failover }))
 }
 
 async fn complete(
-    State(providers): State<Arc<[Provider]>>,
+    State(Gateway { providers, failover }): State<Gateway>,
     headers: HeaderMap,
     Json(completion): Json<Completion>,
 ) -> Result<Response, Failure> {
-    let (last, preferred) = providers.split_last().ok_or("there is no provider")?;
-    let key = headers.get(IDEMPOTENCY_KEY);
-    for provider in preferred {
-        let sent = provider.send(&completion, key).await;
-        if !has_declined(&sent) {
-            return provider.relay(sent);
-        }
+    let (key, refused) = (headers.get(IDEMPOTENCY_KEY), reqwest_middleware::Error::middleware::<Rejection>);
+    let ask = || async { providers.pick().map_err(refused)?.ask(&completion, key).await };
+    let (provider, answer) = failover.run(ask).classify(judge).on_reject(refused).await?;
+
+    // The provider's other headers are about our account, so they stay here.
+    let mut response = Response::builder().status(answer.status()).header("X-Provider", provider);
+    for (name, value) in answer.headers().iter().filter(|(name, _)| [CONTENT_TYPE, RETRY_AFTER].contains(name)) {
+        response = response.header(name, value);
     }
-    last.relay(last.send(&completion, key).await)
+    Ok(response.body(Body::new(reqwest::Body::from(answer)))?)
 }

@@ -17,7 +17,7 @@ use stand_in::StandIn;
 /// A gateway to two language-model providers. It starts stand-ins for both, and walks through their failures.
 #[derive(Parser)]
 struct Arguments {
-    /// How long an open circuit refuses calls
+    /// How long calls are refused once both providers are down
     #[arg(long, value_name = "DURATION", default_value = "45s", value_parser = humantime::parse_duration)]
     open_for: Duration,
 }
@@ -33,10 +33,10 @@ async fn main() -> anyhow::Result<()> {
 
     let (primary, secondary) = (StandIn::default(), StandIn::default());
     let providers = vec![
-        Provider::new("primary", serve(primary.router()).await?, open_for)?,
-        Provider::new("secondary", serve(secondary.router()).await?, open_for)?,
+        Provider::new("primary", serve(primary.router()).await?)?,
+        Provider::new("secondary", serve(secondary.router()).await?)?,
     ];
-    let url = serve(gateway::router(providers)).await?;
+    let url = serve(gateway::router(providers, open_for)?).await?;
     tour::run(&url, &primary, &secondary).await
 }
 

@@ -30,20 +30,26 @@ pub async fn run(url: &str, primary: &StandIn, secondary: &StandIn) -> anyhow::R
         show(ask(50_000)).await?;
     }
 
-    println!("The first provider goes down. Once its circuit is open, it is left alone.");
+    println!("The first provider goes down. Once it is ejected, it is left alone.");
     primary.fail(StatusCode::BAD_GATEWAY, u32::MAX);
-    while break_left()?.is_none() {
+    while !is_ejected("primary")? {
         ask(100).send().await?.bytes().await?;
     }
     println!("  it took {} failed requests", primary.take_requests());
     secondary.take_requests();
     show(ask(100)).await?;
 
-    println!("Both are down.");
+    println!("Both are down. Once the circuit is open, neither is asked.");
     secondary.fail(StatusCode::BAD_GATEWAY, u32::MAX);
+    let wait = loop {
+        match break_left()? {
+            Some(wait) => break wait,
+            None => drop(ask(100).send().await?.bytes().await?),
+        }
+    };
+    println!("  it took {} failed requests", primary.take_requests() + secondary.take_requests());
     show(ask(100)).await?;
 
-    let wait = break_left()?.unwrap_or_default();
     println!("Both are back. When the break ends, in {wait:.0?}, a probe closes the circuit.");
     primary.recover();
     secondary.recover();
@@ -51,10 +57,18 @@ pub async fn run(url: &str, primary: &StandIn, secondary: &StandIn) -> anyhow::R
     show(ask(100)).await
 }
 
-/// The time until the first provider's next probe, while its circuit is open.
+fn is_ejected(provider: &str) -> anyhow::Result<bool> {
+    let snapshot = resilience::registry().snapshot();
+    Ok(snapshot
+        .replica_set("providers")
+        .and_then(|set| set.replica(provider))
+        .context("no such provider")?
+        .is_ejected())
+}
+
+/// The time until the circuit's next probe, while it is open.
 fn break_left() -> anyhow::Result<Option<Duration>> {
-    let circuits = resilience::registry().snapshot().circuits;
-    Ok(circuits.iter().find(|circuit| circuit.name == "primary").context("no circuit is named primary")?.retry_after)
+    Ok(resilience::registry().snapshot().circuit("completions").context("no such circuit")?.retry_after)
 }
 
 async fn show(request: reqwest::RequestBuilder, primary: &StandIn, secondary: &StandIn) -> anyhow::Result<()> {

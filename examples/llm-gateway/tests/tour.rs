@@ -21,11 +21,16 @@ fn the_gateway_retries_limits_fails_over_and_recovers() {
     next("429 retry after ");
     next("[requests: primary 0, secondary 0]");
 
-    next("circuit primary is open");
+    next("it is left alone");
     next("200 from secondary: to be or not [requests: primary 0, secondary 1]");
-    next(r#"503 from secondary: {"error":"Provider unavailable."} [requests: primary 0, secondary 1]"#);
 
-    next("circuit primary is half_open");
-    next("circuit primary is closed");
+    next("Both are down");
+    next("circuit completions is open");
+    next("503 retry after ");
+    next("[requests: primary 0, secondary 0]");
+
+    next("circuit completions is half_open");
+    next("circuit completions is closed");
+    assert_eq!(tour.matches("is open (").count(), 1, "{tour}");
     assert!(tour.lines().last().unwrap().contains("200 from primary"), "{tour}");
 }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::base::rejection::{Rejection, RejectionKind};
-use crate::engine;
+use crate::engine::pick;
 use crate::mechanism::replicas::{Pick, ReplicaSet};
 use crate::registry::{Registry, registry};
 
@@ -108,8 +108,8 @@ impl<T: Send + Sync + 'static> Replicas<T> {
     /// [`NoReplicas`](RejectionKind::NoReplicas) if the set is empty. It is not retried, and reaches the fallback.
     #[inline]
     pub fn pick(&self) -> Result<Picked<T>, Rejection> {
-        let picked = engine::pick(&self.set)
-            .and_then(|(value, load)| Some(Picked { value: value.downcast().ok()?, _load: load }));
+        let picked =
+            pick(&self.set).and_then(|(value, load)| Some(Picked { value: value.downcast().ok()?, _load: load }));
         picked.ok_or_else(|| Rejection::new(RejectionKind::NoReplicas, self.set.name()))
     }
 

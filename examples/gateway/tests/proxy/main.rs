@@ -246,6 +246,31 @@ async fn bad_arguments_are_refused_with_their_cause() {
 }
 
 #[tokio::test]
+async fn a_name_that_is_repeated_has_replicas_and_a_dead_one_costs_no_request() {
+    let dead = tokio::net::TcpSocket::new_v4().unwrap();
+    dead.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let mut upstreams = vec![format!("shop=http://{}", dead.local_addr().unwrap())];
+    for base in ["a", "b"] {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        upstreams.push(format!("shop=http://{}/{base}", listener.local_addr().unwrap()));
+        let echo = Router::new().fallback(async |uri: axum::http::Uri, body: String| format!("{uri} {body}"));
+        tokio::spawn(axum::serve(listener, echo).into_future());
+    }
+    let directory = tempfile::TempDir::new().unwrap();
+    let config = write_policy(&directory, "circuit = {}\nretry = { delay = '1ms' }");
+    let mut command = command(&["--config", config.to_str().unwrap(), "--upstream"]);
+    let mut gateway = Gateway::start(command.args(upstreams), directory).await;
+
+    let mut answers = std::collections::BTreeSet::new();
+    for _ in 0..100 {
+        let sent = gateway.client.post(gateway.url("/shop/orders?id=7")).body("pay").send();
+        answers.insert(sent.await.unwrap().text().await.unwrap());
+    }
+    assert_eq!(Vec::from_iter(answers), ["/a/orders?id=7 pay", "/b/orders?id=7 pay"]);
+    gateway.wait_for_log("a replica is ejected").await;
+}
+
+#[tokio::test]
 async fn without_upstreams_it_starts_its_own_and_prints_commands() {
     let mut gateway = Gateway::demo().await;
     while !gateway.output.next_line().await.unwrap().unwrap().contains(&format!("curl {}", gateway.url("/steady"))) {}

@@ -13,6 +13,7 @@ use super::errors::cut_to_origin;
 use super::failure::Failure;
 use super::middleware::PolicyMiddleware;
 use super::requests::{RequestCopy, origin};
+use super::route::Route;
 use super::{connections, hints, responses};
 use crate::adapters::http::{
     Briefed, GuardedBody, Idempotent, Upload, adopt_deadline, fall_back, http_kind, read_extensions, send_deadline,
@@ -26,6 +27,7 @@ pub(super) type Sent = Result<Response, Error>;
 /// What all the attempts of one request have in common.
 pub(super) struct Exchange<'a> {
     middleware: &'a PolicyMiddleware,
+    route: Option<&'a Route>,
     spare: Option<RequestCopy>,
     upload: Upload,
     /// The request's URL, for a fallback's response, or to tell its own failure to connect where there is no spare.
@@ -64,7 +66,8 @@ impl<'a> Exchange<'a> {
         call.set_replayable(spare.is_some());
         let needs_url = middleware.fallback.is_some() || (spare.is_none() && !middleware.may_redirect);
         let url = needs_url.then(|| Box::new(request.url().clone()));
-        Self { middleware, spare, upload, url, deadline_header, has_repeated: AtomicBool::new(false) }
+        let route = middleware.routes.iter().find(|route| route.is_for(request.url()));
+        Self { middleware, route, spare, upload, url, deadline_header, has_repeated: AtomicBool::new(false) }
     }
 
     /// Makes one attempt after another. Not an `async fn`, whose future would hold its arguments twice.
@@ -166,7 +169,12 @@ impl<'a> Exchange<'a> {
         if let Some(name) = &self.deadline_header {
             send_deadline(name, request.headers_mut());
         }
-        let (sent, middleware) = (next.run(request, extensions), self.middleware);
+        let directed = self.route.map_or(Ok(()), |route| route.direct(request.url_mut()));
+        let sent = match directed {
+            Ok(()) => next.run(request, extensions),
+            Err(rejection) => Box::pin(std::future::ready(Err(Error::middleware(rejection)))),
+        };
+        let middleware = self.middleware;
         async move {
             let reading = {
                 let response = sent.await?;
@@ -209,7 +217,9 @@ impl<'a> Exchange<'a> {
     fn judge_error(&self, error: &Error) -> Verdict {
         // An inner middleware may send the request, and then fail to make a connection of its own.
         let url = self.spare.as_ref().map(|spare| &spare.url).or(self.url.as_deref());
-        let is_ours = url.is_some() && error.url() == url;
+        let is_ours = url
+            .zip(error.url())
+            .is_some_and(|(url, sent)| self.route.map_or(url == sent, |route| route.leads(url, sent)));
         let verdict = error.classify();
         if error.is_connect() && is_ours && !self.middleware.may_redirect { verdict.not_sent() } else { verdict }
     }

@@ -5,12 +5,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use http::Extensions;
-use reqwest::{Body, Request, Response, redirect};
+use reqwest::{Body, Request, Response, Url, redirect};
 use reqwest_middleware::{ClientWithMiddleware, Error, Middleware, Next};
 
 use super::exchange::{Exchange, Sent};
 use super::failure::Failure;
+use super::route::Route;
 use crate::api::policy::Policy;
+use crate::api::replicas::Replicas;
 use crate::base::classify::Verdict;
 use crate::engine::Retrying;
 
@@ -42,6 +44,7 @@ pub struct PolicyMiddleware {
     pub(super) classify: Option<Arc<Classifier>>,
     pub(super) fallback: Option<Arc<dyn Fn() -> http::Response<Body> + Send + Sync>>,
     on_retry: Option<Arc<Hook>>,
+    pub(super) routes: Vec<Route>,
 }
 
 impl PolicyMiddleware {
@@ -57,12 +60,34 @@ impl PolicyMiddleware {
             classify: None,
             fallback: None,
             on_retry: None,
+            routes: Vec::new(),
         }
     }
 
     /// With `false`, all origins use the policy's own states, and so share them with functions and layers.
     pub fn per_origin(self, per_origin: bool) -> Self {
         Self { per_origin, ..self }
+    }
+
+    /// Sends each attempt of a request for `host`, whatever its scheme and port, to one of these [`Replicas`]. The host need
+    /// not exist, and has one circuit for all of them. Call it once for each service.
+    ///
+    /// A replica's URL gives the scheme, the host and the port, and its path goes before the request's. The rest of it is
+    /// ignored. A request that is not safe to repeat goes to a second replica only as it would be retried on one server: see
+    /// [`client_without_redirects`](Self::client_without_redirects).
+    ///
+    /// ```
+    /// # use resilience::{Policy, Replicas, Retry, reqwest::PolicyMiddleware};
+    /// # let policy = Policy::builder("inventory").retry(Retry::new()).build()?;
+    /// let (a, b) = ("http://10.0.0.1:8080/v1".parse()?, "http://10.0.0.2:8080/v1".parse()?);
+    /// let middleware = PolicyMiddleware::new(policy).replicas("inventory", Replicas::new("inventory", [("a", a), ("b", b)]));
+    /// let client = middleware.client_without_redirects(reqwest::Client::builder())?;
+    /// let request = client.get("http://inventory/stock/7"); // To /v1/stock/7 on either.
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn replicas(mut self, host: impl AsRef<str>, replicas: Replicas<Url>) -> Self {
+        self.routes.insert(0, Route::new(host.as_ref(), replicas));
+        self
     }
 
     /// Keeps the slot of a good response until its body ends, fails or is dropped. The policy's `deadline` then covers

@@ -27,6 +27,7 @@ mod hints;
 mod middleware;
 mod requests;
 mod responses;
+mod route;
 
 pub use errors::{StatusError, error_for_status};
 pub use middleware::PolicyMiddleware;

@@ -6,5 +6,6 @@ mod errors;
 mod layer;
 mod nesting;
 mod repeats;
+mod replicas;
 mod reports;
 mod responses;
