@@ -17,6 +17,10 @@ use crate::runtime::sync::Wakers;
 const RECENT: Duration = Duration::from_secs(5);
 /// A top-up that is overdue is looked for again this soon.
 const OVERDUE: Duration = Duration::from_millis(20);
+/// How long a key that has woken refills by itself. `quota.lua` keeps room for that much, its `ROUND`.
+const FIRST_REFILL: Duration = Duration::from_millis(250);
+/// A key that has had no answer for this long after that is on its own: the fleet's task is not being run.
+const FIRST_LAPSE: Duration = Duration::from_secs(2);
 
 pub(super) struct LocalQuota {
     /// Negative after a caller has used more than it reserved. At rest, it is the most that the whole fleet can have.
@@ -47,6 +51,10 @@ enum Supply {
     /// With the last top-up.
     Fleet(TopUp),
     Resting,
+    /// A key that waits for its first answer.
+    Woken {
+        refills_until: Time,
+    },
 }
 
 /// A shared limit now, and what has happened since it was last asked.
@@ -149,13 +157,17 @@ impl LocalQuota {
     }
 
     pub fn level_at(&self, now: Time) -> f64 {
-        let (since, share) = match self.supply {
-            Supply::Alone => (self.updated, self.share),
-            Supply::Fleet(last) => (last.lapses.max(self.updated), self.share),
-            Supply::Resting => (self.updated, 1.0),
+        let since = |time: Time| now.since(time.max(self.updated));
+        let (refilled, share) = match self.supply {
+            Supply::Alone => (since(self.updated), self.share),
+            Supply::Fleet(last) => (since(last.lapses), self.share),
+            Supply::Resting => (since(self.updated), 1.0),
+            Supply::Woken { refills_until } => {
+                (now.min(refills_until).since(self.updated) + since(refills_until + FIRST_LAPSE), self.share)
+            }
         };
         let capacity = (self.burst * share).max(self.unit().into());
-        (self.level + now.since(since).as_secs_f64() * self.rate * share).min(capacity).max(self.level)
+        (self.level + refilled.as_secs_f64() * self.rate * share).min(capacity).max(self.level)
     }
 
     /// The most that it can count on gathering.
@@ -182,7 +194,8 @@ impl LocalQuota {
 
     #[cold]
     fn wake(&mut self, cost: u32) {
-        (self.supply, self.share, self.pool) = (Supply::Alone, f64::from(self.instances).recip(), self.level);
+        self.supply = Supply::Woken { refills_until: self.updated + FIRST_REFILL };
+        (self.share, self.pool) = (f64::from(self.instances).recip(), self.level);
         self.level = self.pool.clamp(0.0, self.first_stock().max(cost.into()));
     }
 
@@ -239,6 +252,7 @@ impl LocalQuota {
             Supply::Fleet(last) if self.is_in_sync(self.updated) => {
                 at(last.pace).max(last.next.since(self.updated)).max(OVERDUE)
             }
+            Supply::Woken { .. } => at(self.rate * self.share).max(OVERDUE),
             // Rounded up, so that the tokens are there when it is over.
             _ => at(self.rate * self.share).saturating_add(Duration::from_nanos(1)),
         }
@@ -283,6 +297,10 @@ impl RateLimiter {
             let quota = locked.quota.as_mut()?;
             if quota.costs[0] > 0 && now.since(quota.costs_since) >= RECENT {
                 (quota.costs, quota.costs_since) = ([0, quota.costs[0]], now);
+            }
+            // Once the fleet has this report, it keeps room only for the stock that is in it.
+            if let Supply::Woken { refills_until } = &mut quota.supply {
+                *refills_until = now.min(*refills_until);
             }
             Some(Usage {
                 rate: quota.rate,

@@ -129,8 +129,8 @@ local function settle(stock)
   return spent, returned, is_lost or report.away > 0
 end
 
--- Where a key is at rest, its next calls find a first stock and go on at an equal part of the rate until they are
--- reported. The 10 s keep room for that, but never so much that the members lose half the burst or a tenth of the rate.
+-- Where a key is at rest, its next calls find a first stock and go on at an equal part of the rate for a round at
+-- most. The 10 s keep room for that, but never so much that the members lose half the burst or a tenth of the rate.
 local function room_for_newcomers(members)
   local absent = report.is_key * math.max(report.instances - members, 0)
   local each = math.floor(report.first_stock + ROUND * rate / report.instances)

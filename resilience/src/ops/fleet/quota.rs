@@ -145,7 +145,11 @@ impl QuotaLink {
 impl StateLink for QuotaLink {
     type State = RateLimiter;
 
-    fn new(limit: Subject<RateLimiter>, _: Option<&Self>, instance: &Instance) -> Self {
+    fn new(limit: Subject<RateLimiter>, of_name: Option<&Self>, instance: &Instance) -> Self {
+        // A key need not wait for an answer that its name is not getting.
+        if of_name.is_some_and(|name| !name.is_in_sync()) {
+            limit.go_alone();
+        }
         let (now, key) = (clock::now(), limit.key.as_ref().map(ListedKey::text));
         Self {
             // A member of its own, since its running total starts afresh.

@@ -164,6 +164,16 @@ async fn without_redis_a_key_keeps_its_share_and_idle_keys_make_room_for_new_one
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn without_redis_a_new_key_has_its_share_from_the_start() {
+    let mut server = Server::start();
+    let fleet = Instance::fleet(&server, 2, &quota("rate = 100, burst = 40")).await;
+    server.kill();
+    until("it is on its own", || !fleet[0].is_in_sync()).await;
+    assert_eq!(offer(&fleet[..1], "new", load(40.0, 1), secs(3)).await.len(), 120);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn any_text_is_a_key_of_its_own_and_every_instance_spells_it_alike_on_a_cluster() {
     let nodes = Server::cluster().await;
     let connection = ClusterClient::new([nodes[0].url()]).unwrap().get_async_connection().await.unwrap();

@@ -2,11 +2,11 @@
 
 use std::io;
 
-use fleet_tests::{Instance, Server, circuit, quota, until};
+use fleet_tests::{Instance, Load, Server, circuit, quota, until};
 use redis::cluster::ClusterClient;
 use resilience::fleet::Store;
 use resilience::{Circuit, CircuitState, Config, Policy, RateLimit, Registry, resilient};
-use tests::{Outcome, calls, record_logs};
+use tests::{Outcome, calls, ms, record_logs};
 
 use crate::circuit::open;
 
@@ -86,6 +86,25 @@ async fn each_key_starts_with_a_part_of_its_own_quota_and_at_least_one_call() {
     let limit = &instance.registry.snapshot().rate_limits[0];
     let keys = limit.shared_keys.unwrap();
     assert_eq!((limit.keys, limit.keys_exhausted, keys.alone, keys.in_sync), (3, 3, 3, 0));
+}
+
+#[test]
+fn a_key_whose_first_exchange_is_late_takes_only_the_room_kept_for_it_and_then_goes_on_alone() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
+    let (never_run, running) = (runtime(), runtime());
+    running.block_on(async {
+        let instance = {
+            let _inside = never_run.enter();
+            Instance::join_through(unused_store(), 10, &quota("rate = 100"))
+        };
+        let admitted_in = async |length| {
+            let (load, mut admitted) = (Load { per_second: 100.0, cost: 1 }, 0);
+            load.offer_for(Some("acme"), instance.policy.clone(), length, |_| admitted += 1).await;
+            admitted
+        };
+        assert_eq!(admitted_in(ms(2250)).await, 12, "a first stock, and its part of the rate for 250 ms");
+        assert_eq!(admitted_in(ms(3000)).await, 30);
+    });
 }
 
 #[test]
