@@ -83,9 +83,13 @@ impl Instance {
 /// Waits until the condition holds, and says how long that took.
 pub async fn until(what: &str, mut condition: impl FnMut() -> bool) -> Duration {
     let start = Instant::now();
-    while !condition() {
+    loop {
+        let asked = Instant::now();
+        if condition() {
+            return start.elapsed();
+        }
         assert!(start.elapsed() < Duration::from_secs(20), "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        // A costly condition leaves most of the thread to the instances that it waits for.
+        tokio::time::sleep((4 * asked.elapsed()).clamp(Duration::from_millis(10), Duration::from_millis(200))).await;
     }
-    start.elapsed()
 }
