@@ -3,7 +3,9 @@
 use resilience::grpc::ChannelLayer;
 use resilience::reqwest::PolicyMiddleware;
 use resilience::tower::PolicyLayer;
-use resilience::{Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Retry, resilient};
+use resilience::{
+    Bulkhead, Circuit, Classify, Policy, PolicyBuilder, RateLimit, Rejection, Replicas, Retry, resilient,
+};
 use tower::{Layer, service_fn};
 
 use crate::contender::{Caller, Contender, leak};
@@ -89,7 +91,10 @@ pub fn blocking() -> Vec<Contender> {
     let policy = build(card_policy("blocking"));
     vec![
         Contender::new("attribute", |request| async move { call(request) }),
-        Contender::new("builder", move |request| async move { policy.blocking(|| serve_at_once::<Error>(request)).call() }),
+        Contender::new(
+            "builder",
+            move |request| async move { policy.blocking(|| serve_at_once::<Error>(request)).call() },
+        ),
     ]
 }
 
@@ -148,6 +153,23 @@ pub fn unkeyed_attribute() -> Vec<Contender> {
 
 pub fn unkeyed_builder() -> Vec<Contender> {
     vec![through_builder("no key", card_policy("unkeyed"))]
+}
+
+pub fn replicas() -> Vec<Contender> {
+    #[resilient(retry(max = RETRIES), circuit, bulkhead(concurrency = CONCURRENCY))]
+    async fn call(hosts: &Replicas<u32>, request: Request) -> Result<u32, Error> {
+        std::hint::black_box(*hosts.pick()?);
+        serve(request).await
+    }
+    let among = |name, count| {
+        let hosts = leak(Replicas::new(name, (0..count).map(|id: u32| (id.to_string(), id))));
+        Contender::new(name, move |request| call(hosts, request))
+    };
+    vec![among("3 replicas", 3), among("1,000 replicas", 1_000)]
+}
+
+pub fn no_pick() -> Vec<Contender> {
+    vec![Contender::new("no pick", card_call)]
 }
 
 pub fn tower_card() -> Vec<Contender> {

@@ -68,6 +68,8 @@ pub const WORKS: &[Work] = &[
     // The card, with a key that it has seen before.
     Work::new("keyed attribute", ours::keyed_attribute, ours::unkeyed_attribute).against("no key"),
     Work::new("keyed builder", ours::keyed_builder, ours::unkeyed_builder).against("no key").growth(memory::key_growth),
+    // The card, whose body picks one.
+    Work::new("replicas", ours::replicas, ours::no_pick).against("no pick"),
     // As tower services, each of which is cloned once for each thread.
     Work::new("tower card", ours::tower_card, || vec![seatbelt::tower_card(), tower_resilience::card()]),
     Work::new("tower full", ours::tower_full, || vec![seatbelt::tower_full(), tower_resilience::full()]),

@@ -7,6 +7,7 @@ use fastrand::Rng;
 use resilience::{Backoff, Bulkhead, CircuitState, Event, Policy, PolicyBuilder, Priority, Registry, Retry};
 
 use crate::model::Model;
+use crate::replicas::{Caller, Cluster};
 use crate::rules::Rules;
 use crate::seconds;
 use crate::server::{Error, Server, within};
@@ -20,6 +21,8 @@ pub enum Client {
     Peer(Rules),
     /// The library, in this many processes, which each have their own copy of the policy and take the calls in turn.
     Ours(Box<PolicyBuilder>, usize),
+    /// A balancer before several servers.
+    Replicated(Cluster),
 }
 
 /// The README's attribute: a circuit, three retries from 100 ms, and 100 slots.
@@ -37,6 +40,7 @@ impl Client {
             Self::NoPolicy => "no policy",
             Self::Peer(rules) => rules.name,
             Self::Ours(..) => "resilience",
+            Self::Replicated(_) => "replicas",
         }
     }
 
@@ -45,6 +49,7 @@ impl Client {
         match self {
             Self::NoPolicy => vec![Process::NoPolicy],
             Self::Peer(rules) => vec![Process::Peer(Model::new(*rules, server).into())],
+            Self::Replicated(cluster) => vec![Process::Replicated(cluster.start(server))],
             Self::Ours(policy, count) => {
                 let mut jitter = Rng::with_seed(server.world.seed).fork();
                 (0..*count).map(|_| Process::ours(policy, server, jitter.u64(..))).collect()
@@ -57,6 +62,7 @@ impl Client {
 pub(crate) enum Process {
     NoPolicy,
     Peer(Box<Model>),
+    Replicated(Caller),
     Ours { policy: Policy, registry: Registry, openings: Arc<AtomicUsize> },
 }
 
@@ -80,6 +86,7 @@ impl Process {
         match self {
             Self::NoPolicy => within(server.world.timeout, server.request(missing)).await,
             Self::Peer(model) => model.call(server, missing).await,
+            Self::Replicated(call) => call().await,
             Self::Ours { policy, .. } => policy.run(|| server.request(missing)).priority(priority).await,
         }
     }

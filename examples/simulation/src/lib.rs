@@ -1,5 +1,5 @@
 //! A seeded simulation on tokio's paused clock: calls arrive at random, pass through a client, and meet a server.
-//! Our client is the library itself. The server and the peers are models.
+//! Our client is the library itself. The server and the peers, but for tower's balancer, are models.
 
 pub mod client;
 pub mod drill;
@@ -9,6 +9,7 @@ mod parallel;
 pub mod plot;
 pub mod priorities;
 pub mod record;
+pub mod replicas;
 pub mod report;
 pub mod rules;
 mod run;

@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use pico_args::Arguments;
 use simulation::drill::Setting;
-use simulation::plot;
 use simulation::report::{self, Report};
 use simulation::scenario::Setup;
+use simulation::{plot, replicas};
 
 const USAGE: &str = "\
 Usage: cargo run --release -p simulation -- COMMAND [OPTIONS]
@@ -17,9 +17,10 @@ Usage: cargo run --release -p simulation -- COMMAND [OPTIONS]
   drills [NAME]        the harm that we and the models of our peers let through, in every drill or in one
     --rates A,B,C      calls per second, each from 0.01 to 10000 (default: 2,20,200)
     --latency SECONDS  the server's mean, from 0.001 to 60 (default: 0.02)
+  replicas             some of three replicas in trouble, on 20 services, beside tower's balancer
   scenarios            overload, hedging and rare errors
   sweep [TEXT]         40 other servers and harder cases, or only the cases with TEXT in their name
-    --load FACTOR      for either: multiplies the rate of calls, from 0.001 to 10 (default: 1)
+    --load FACTOR      for these three: multiplies the rate of calls, from 0.001 to 10 (default: 1)
 
   --seed N             decides everything that is random (default: 1)
   --docs               rewrites the command's table and plots in docs/simulation.md; takes no other option";
@@ -37,10 +38,10 @@ fn main() -> Result<ExitCode> {
 
     let report = match command.as_str() {
         "drills" => drills(seed, arguments)?,
-        "scenarios" => {
+        "replicas" | "scenarios" => {
             let setup = setup(seed, &mut arguments)?;
-            ensure!(word(arguments)?.is_none(), "`scenarios` takes no name\n\n{USAGE}");
-            report::scenarios(setup)
+            ensure!(word(arguments)?.is_none(), "`{command}` takes no name\n\n{USAGE}");
+            if command == "replicas" { replicas::report(setup) } else { report::scenarios(setup) }
         }
         "sweep" => report::sweep(setup(seed, &mut arguments)?, &word(arguments)?.unwrap_or_default())?,
         _ => bail!("expected a command\n\n{USAGE}"),

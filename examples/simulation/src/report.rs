@@ -20,7 +20,7 @@ pub struct Report {
 }
 
 impl Report {
-    fn new(head: &str, alignment: &str) -> Self {
+    pub(crate) fn new(head: &str, alignment: &str) -> Self {
         Self { table: vec![head.into(), alignment.into()], misses: Vec::new() }
     }
 
@@ -120,7 +120,7 @@ pub fn sweep(base: Setup, only: &str) -> Result<Report> {
     Ok(report)
 }
 
-fn show(value: f64) -> String {
+pub(crate) fn show(value: f64) -> String {
     match value {
         _ if value.is_nan() => "none".into(),
         _ if value.fract() == 0.0 => format!("{value:.0}"),

@@ -51,6 +51,11 @@ impl Server {
         Self { world, record, began: Instant::now(), queue: RefCell::default(), rng }
     }
 
+    /// Another like it, with its own queue and luck, whose requests go in the same record.
+    pub fn twin(&self, seed: u64) -> Self {
+        Self::new(World { seed, ..self.world.clone() }, self.record.clone())
+    }
+
     pub fn now(&self) -> f64 {
         self.began.elapsed().as_secs_f64()
     }
