@@ -101,7 +101,8 @@ impl<T: Send + Sync + 'static> Replicas<T> {
     ///
     /// The outcome and the latency of the innermost attempt go to the replica that it picked last from this set. Outside
     /// a protected body, which includes a task or a thread that one has spawned, there is no outcome: the replica counts as
-    /// loaded until the [`Picked`] is dropped, and nothing more is learned.
+    /// loaded until the [`Picked`] is dropped, and nothing more is learned. So pick first, and move the `Picked` into
+    /// the task.
     ///
     /// # Errors
     ///

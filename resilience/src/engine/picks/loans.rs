@@ -21,18 +21,17 @@ thread_local! {
 }
 
 /// `None` on a thread that is being torn down. No log may be dropped or settled meanwhile, since that can run user code.
-#[inline]
+#[inline(always)]
 fn with_loans<R>(work: impl FnOnce(&mut Loans) -> R) -> Option<R> {
     LOANS.try_with(|loans| work(&mut loans.borrow_mut())).ok()
 }
 
 impl Loans {
     #[inline]
-    fn place(&mut self, depth: usize) -> &mut Option<Box<Log>> {
+    fn reach(&mut self, depth: usize) {
         if self.lent.len() <= depth {
             self.lent.resize_with(depth + 1, || None);
         }
-        &mut self.lent[depth]
     }
 }
 
@@ -43,11 +42,13 @@ pub(super) fn any() -> bool {
 
 pub(super) fn lend(depth: usize, log: &mut Option<Box<Log>>) {
     with_loans(|loans| {
-        *loans.place(depth) = log.take();
+        loans.reach(depth);
+        loans.lent[depth] = log.take();
         LENT.set(LENT.get() + 1);
     });
 }
 
+#[inline(always)]
 pub(super) fn take_back(depth: usize, log: &mut Option<Box<Log>>) {
     if let Some(lent) = with_loans(|loans| loans.lent.get_mut(depth)?.take()).flatten() {
         LENT.set(LENT.get() - 1);
@@ -64,14 +65,14 @@ pub(super) fn with_log(depth: usize, work: impl FnOnce(&mut Log)) {
 }
 
 /// As [`with_log`], but it is given one if it has none.
-#[inline]
+#[inline(always)]
 pub(super) fn with_new_log<R>(depth: usize, work: impl FnOnce(&mut Log) -> R) -> Option<R> {
     with_loans(|loans| {
-        let log = loans.place(depth).take().unwrap_or_else(|| {
+        loans.reach(depth);
+        work(loans.lent[depth].get_or_insert_with(|| {
             LENT.set(LENT.get() + 1);
             loans.spare.pop().unwrap_or_default()
-        });
-        work(loans.lent[depth].insert(log))
+        }))
     })
 }
 

@@ -67,12 +67,17 @@ impl Log {
     }
 
     /// Returns a pick that it has had to let go of: the attempt's last from the same set, or else the oldest.
-    #[inline]
     pub fn add(&mut self, attempt: u32, pick: Pick) -> Option<Pick> {
-        let (replica, set) = (pick.id(), address(pick.set().as_ptr()));
-        let displaced = if self.entries.is_empty() { None } else { self.make_room(attempt, set) };
-        self.entries.push(Entry { attempt, replica, set, state: State::Running(pick) });
+        let displaced = self.make_room(attempt, address(pick.set().as_ptr()));
+        self.push(attempt, pick);
         displaced
+    }
+
+    /// As [`add`](Self::add), where there is room and the attempt has no other pick.
+    #[inline(always)]
+    pub fn push(&mut self, attempt: u32, pick: Pick) {
+        let (replica, set) = (pick.id(), address(pick.set().as_ptr()));
+        self.entries.push(Entry { attempt, replica, set, state: State::Running(pick) });
     }
 
     /// A nested call has made this pick. It takes no room from the attempt's own.
@@ -89,7 +94,6 @@ impl Log {
         self.entries.retain(|entry| !(entry.attempt == attempt && entry.set == set && is_nested(entry)));
     }
 
-    #[cold]
     fn make_room(&mut self, attempt: u32, set: usize) -> Option<Pick> {
         let mut own = self.entries.iter_mut().filter(|entry| entry.attempt == attempt && entry.set == set);
         let replaced = own.find_map(|entry| entry.state.pick().is_some().then(|| entry.end())?);
@@ -161,11 +165,11 @@ impl Log {
     }
 
     /// Ends every pick that has had no outcome with this one, and leaves it as new.
-    #[inline]
+    #[inline(always)]
     pub fn clear(&mut self, outcome: Outcome) {
         while let Some(entry) = self.entries.pop() {
             if let State::Running(pick) = entry.state {
-                pick.settle(outcome);
+                pick.settle_inline(outcome);
             }
         }
         (self.is_covered, self.hint_ends) = (false, None);

@@ -20,7 +20,26 @@ use crate::mechanism::replicas::{Outcome, Pick, ReplicaSet, Value};
 pub(super) struct Picks(Option<Box<Log>>);
 
 /// A replica's value, with its load if no attempt is there to hold that. `None` if the set is empty.
+#[inline]
 pub(crate) fn pick(set: &ReplicaSet) -> Option<(Value, Option<Pick>)> {
+    let mut only_attempt = None;
+    if context::depth() == 1 && !loans::any() {
+        context::for_each_attempt(|_, attempt| only_attempt = Some(attempt));
+    }
+    match only_attempt {
+        Some(attempt) => Some((first_pick(set, attempt)?, None)),
+        None => any_pick(set),
+    }
+}
+
+/// The usual one: that of a call which is not nested, and has tried nothing.
+fn first_pick(set: &ReplicaSet, attempt: u32) -> Option<Value> {
+    let (pick, value) = set.choose(&[], true)?;
+    loans::with_new_log(1, |log| log.push(attempt, pick));
+    Some(value)
+}
+
+fn any_pick(set: &ReplicaSet) -> Option<(Value, Option<Pick>)> {
     let (mut innermost, mut is_nested, mut tried) = (None, false, None);
     context::for_each_attempt(|depth, attempt| {
         is_nested = innermost.is_some();
@@ -68,7 +87,7 @@ impl Picks {
         loans::lend(context::depth() + 1, &mut self.0);
     }
 
-    #[cold]
+    #[inline(never)]
     fn take_back(&mut self) {
         loans::take_back(context::depth() + 1, &mut self.0);
     }
@@ -77,16 +96,24 @@ impl Picks {
     #[inline(always)]
     pub fn succeed(&mut self) {
         if self.0.is_some() {
-            self.end(Outcome::Success);
+            self.end_answered();
         }
     }
 
+    #[inline(never)]
+    fn end_answered(&mut self) {
+        self.0.iter().for_each(|log| tell_of_answer(log, 1));
+        self.end(Outcome::Success);
+    }
+
     #[cold]
+    fn end_unanswered(&mut self) {
+        self.end(Outcome::Unanswered);
+    }
+
+    #[inline(always)]
     fn end(&mut self, outcome: Outcome) {
         let Some(mut log) = self.0.take() else { return };
-        if outcome == Outcome::Success {
-            tell_of_answer(&log, 1);
-        }
         log.clear(outcome);
         loans::recycle(log);
     }
@@ -150,7 +177,7 @@ impl Drop for Picks {
     #[inline(always)]
     fn drop(&mut self) {
         if self.0.is_some() {
-            self.end(Outcome::Unanswered);
+            self.end_unanswered();
         }
     }
 }

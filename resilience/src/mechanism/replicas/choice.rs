@@ -18,7 +18,7 @@ const CAUTION_OF_A_RETRY: i32 = 16;
 impl ReplicaSet {
     /// `None` if the set is empty. `tried` are those that the call has tried, oldest first. Only an attempt whose outcome
     /// `is_awaited` can be a probe.
-    #[inline]
+    #[inline(always)]
     pub fn choose(&self, tried: &[ReplicaId], is_awaited: bool) -> Option<(Pick, Value)> {
         let (now, mut rng, in_order) = (clock::soon(), self.common.context.random.rng(), self.is_in_order());
         self.members.read(|members| {
@@ -43,7 +43,13 @@ impl Members {
         let (one, step) = (((draw >> 32) * count) >> 32, 1 + ((u64::from(draw as u32) * (count - 1)) >> 32));
         let other = if one + step >= count { one + step - count } else { one + step };
         let member = |place: u64| &self.all[self.serving[place as usize]];
-        better(member(one), member(other), CAUTION, rng)
+        let (one, other) = (member(one), member(other));
+        // The order of the two is random, so it breaks a tie.
+        match are_alike(&one.replica.record, &other.replica.record) {
+            true if one.replica.load() <= other.replica.load() => one,
+            true => other,
+            false => better(one, other, CAUTION, rng),
+        }
     }
 
     /// An ejected replica is probed only by a pick that would have come to it, so it never gets more than its share.
@@ -77,9 +83,16 @@ impl Members {
     }
 }
 
+/// Whether only their load can tell them apart.
+#[inline]
+fn are_alike(one: &Record, other: &Record) -> bool {
+    let (own, peers) = (one.latency.padded(), other.latency.padded());
+    one.errors.is_zero() && other.errors.is_zero() && own <= NOISE * peers && peers <= NOISE * own
+}
+
 /// The one with less load, weighed by latency and failures. Each load has a random fraction added, which breaks ties in
 /// proportion: an idle replica that looked bad once is never starved of the attempts that would clear it.
-#[inline]
+#[inline(never)]
 fn better<'a>(one: &'a Member, other: &'a Member, caution: i32, rng: &mut Rng) -> &'a Member {
     let draw = rng.u64(..);
     let [a, b] = [one, other].map(|member| (&member.replica.record, member.replica.load() as f32));

@@ -56,8 +56,14 @@ impl Pick {
     }
 
     /// Tells the replica how the attempt went. A stream that has begun well may still fail.
-    #[inline]
+    #[inline(never)]
     pub fn settle(&self, outcome: Outcome) {
+        self.settle_inline(outcome);
+    }
+
+    /// As [`settle`](Self::settle), for a caller whose outcome is a constant.
+    #[inline(always)]
+    pub fn settle_inline(&self, outcome: Outcome) {
         let Replica { record, common, .. } = &*self.replica;
         let waited = clock::soon().as_nanos().saturating_sub(self.started.as_nanos()) as i64 as f32;
         let slow_after = common.latency.slow_after();

@@ -57,6 +57,11 @@ impl Rate {
         (self.shares.get() & WHOLE) as f32 * (1.0 / WHOLE as f32)
     }
 
+    #[inline]
+    pub fn is_zero(&self) -> bool {
+        self.shares.get() & WHOLE == 0
+    }
+
     /// What others are measured against. A lucky spell does not lower it.
     pub fn baseline(&self) -> f32 {
         self.recent().max((self.shares.get() >> 16) as f32 / WHOLE as f32)
