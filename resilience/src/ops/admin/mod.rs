@@ -28,6 +28,7 @@ mod circuits;
 mod events;
 mod overrides;
 mod page;
+mod replicas;
 mod reports;
 mod request;
 mod token;

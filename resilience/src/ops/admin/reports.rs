@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::circuits::{self, seconds};
 use super::events::{self, timestamp};
 use super::request::{Parameters, Problem, Reply, Tail};
-use super::{State, overrides};
+use super::{State, overrides, replicas};
 use crate::base::rejection::RejectionKind;
 use crate::ops::telemetry::{CircuitHealth, prometheus};
 use crate::options::Origin;
@@ -65,6 +65,7 @@ pub(super) async fn snapshot(admin: State) -> Json<Value> {
     reply["circuits"] = snapshot.circuits.iter().map(circuits::describe).collect();
     reply["bulkheads"] = snapshot.bulkheads.iter().map(bulkhead).collect();
     reply["rate_limits"] = snapshot.rate_limits.iter().map(rate_limit).collect();
+    reply["replica_sets"] = snapshot.replica_sets.iter().map(replicas::describe).collect();
     reply["overrides"] = admin.registry.overrides().iter().map(overrides::describe).collect();
     reply["events"] = events::recent(&admin);
     Json(reply)
@@ -72,6 +73,8 @@ pub(super) async fn snapshot(admin: State) -> Json<Value> {
 
 fn policy(policy: &PolicySnapshot) -> Value {
     let rejections = RejectionKind::ALL.into_iter().map(|kind| (kind.as_str(), policy.rejected_as(kind)));
+    let priorities = policy.priorities.iter();
+    let priorities = priorities.map(|one| (one.priority.as_str(), json!({ "calls": one.calls, "shed": one.shed })));
     json!({
         "name": policy.name,
         "removed": policy.removed,
@@ -85,6 +88,8 @@ fn policy(policy: &PolicySnapshot) -> Value {
         "cancelled": policy.cancelled,
         "recent_failures": circuits::failures(&policy.recent_failures),
         "stalled": policy.stalled,
+        "patient_waiters": policy.patient_waiters,
+        "priorities": priorities.collect::<Value>(),
         "retries": policy.retries,
         "hedges": policy.hedges,
         "fallbacks": policy.fallbacks,

@@ -1,6 +1,7 @@
 // Everything that shows a snapshot: the header, the cards in order, and the lists beside them.
 
-const cards = new Map();
+const [policyCards, replicaCards] = [new Map(), new Map()];
+const allCards = () => [...policyCards.values(), ...replicaCards.values()];
 const cardOf = new WeakMap();
 
 const screenWatcher = new IntersectionObserver((entries) => {
@@ -21,44 +22,53 @@ function show(snapshot) {
 }
 
 function updateCards(snapshot) {
-  const byName = (list) => new Map(list.map((item) => [item.name, item]));
-  const [policies, circuits, bulkheads, limits] = ["policies", "circuits", "bulkheads", "rate_limits"].map((list) => byName(snapshot[list]));
-  for (const [name, card] of cards) {
-    if (policies.has(name)) continue;
-    screenWatcher.unobserve(card.element);
-    cards.delete(name);
-  }
+  const [circuits, bulkheads, limits] = ["circuits", "bulkheads", "rate_limits"].map((list) => byName(snapshot[list]));
   const time = performance.now() / 1000;
-  snapshot.policies.forEach((policy, place) => {
-    if (!cards.has(policy.name)) {
-      const card = new Card(policy.name);
-      cards.set(policy.name, card);
-      cardOf.set(card.element, card);
-      screenWatcher.observe(card.element);
-    }
+  keepCards(replicaCards, snapshot.replica_sets, ReplicaSetCard, (card, set) => card.update(set, time));
+  keepCards(policyCards, snapshot.policies, PolicyCard, (card, policy) => {
     const names = { ...policy, policy: policy.name };
-    cards.get(policy.name).update(policy, {
-      place,
+    card.update(policy, time, {
       circuit: circuits.get(policy.circuit),
       critical: snapshot.critical.includes(policy.circuit),
       bulkhead: bulkheads.get(policy.bulkhead),
       limit: limits.get(policy.rate_limit),
       overrides: snapshot.overrides.filter((override) => KINDS.some((kind) => override[kind] === names[kind])),
-    }, time);
+    });
+  });
+}
+
+const byName = (list) => new Map(list.map((item) => [item.name, item]));
+
+// Leaves `cards` with one of this `Kind` for each item, and no other.
+function keepCards(cards, items, Kind, update) {
+  const wanted = byName(items);
+  for (const [name, card] of cards) {
+    if (wanted.has(name)) continue;
+    screenWatcher.unobserve(card.element);
+    cards.delete(name);
+  }
+  items.forEach((item, place) => {
+    if (!cards.has(item.name)) {
+      const card = new Kind(item.name);
+      cards.set(item.name, card);
+      cardOf.set(card.element, card);
+      screenWatcher.observe(card.element);
+    }
+    update(Object.assign(cards.get(item.name), { place }), item);
   });
 }
 
 // Worst first, and by name among equals, so that a card moves only when its state does.
 function arrangeCards() {
   const words = $("#filter").value.toLowerCase().split(/\s+/);
-  const ordered = [...cards.values()].sort((a, b) => a.verdict.rank - b.verdict.rank || a.place - b.place);
+  const ordered = allCards().sort((a, b) => a.verdict.rank - b.verdict.rank || a.place - b.place);
   for (const card of ordered) {
     const hidden = !words.every((word) => card.text.includes(word));
     if (card.element.hidden !== hidden) card.element.hidden = hidden;
   }
   arrange($("#cards"), ordered.map((card) => card.element));
   $("#nothing").hidden = ordered.some((card) => !card.element.hidden);
-  write($("#nothing"), cards.size > 0 ? "No policy matches the filter." : "This registry has no policies yet.");
+  write($("#nothing"), ordered.length > 0 ? "Nothing matches the filter." : "This registry has no policies yet.");
 }
 
 // Makes `wanted` the children, moving only those that are out of place. The keyboard's focus stays, or goes to the panel.
@@ -91,10 +101,11 @@ function showList(list, items, keyOf, make, refresh = () => {}) {
 }
 
 function showSummary(status) {
-  const troubled = [...cards.values()].map((card) => card.verdict).filter(({ tone }) => tone !== "good");
+  const troubled = allCards().map((card) => card.verdict).filter(({ tone }) => tone !== "good");
   const groups = Map.groupBy(troubled.sort((a, b) => a.rank - b.rank), ({ label }) => label);
-  const counts = [...groups].map(([label, verdicts]) => `${verdicts.length} ${label === "keys open" ? "with keys open" : label}`);
-  write($("#summary"), [counted(cards.size, "policy", "policies"), ...counts].join(" · "));
+  const counts = [...groups].map(([label, verdicts]) => `${verdicts.length} ${/keys|replicas/.test(label) ? `with ${label}` : label}`);
+  const sets = replicaCards.size > 0 ? [counted(replicaCards.size, "replica set")] : [];
+  write($("#summary"), [counted(policyCards.size, "policy", "policies"), ...sets, ...counts].join(" · "));
   // Health is the circuits' word, and a policy can fail every call with none open.
   const failing = status === "healthy" && troubled.find(({ label }) => ["failing", "rejecting", "stalled"].includes(label));
   const [tone, headline] = failing ? [failing.tone, `calls ${failing.label === "rejecting" ? "rejected" : failing.label}`] : [STATUS_TONES[status], spaced(status)];
@@ -112,7 +123,7 @@ function showAlerts(alerts) {
   });
 }
 
-const usersOf = (kind, name) => [...cards.values()].filter((card) => card.policy[kind] === name).map((card) => card.name);
+const usersOf = (kind, name) => [...policyCards.values()].filter((card) => card.policy[kind] === name).map((card) => card.name);
 
 // Empty for what is one policy's alone.
 function reachOf(kind, name) {

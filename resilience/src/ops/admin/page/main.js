@@ -90,7 +90,7 @@ function noteRestart(snapshot) {
     },
   };
   shownChanges = [];
-  cards.forEach((card) => (card.samples = []));
+  allCards().forEach((card) => (card.samples = []));
 }
 
 function alertsIn({ reload_error, redis_reachable, bulkheads, unknown_critical, policies }) {

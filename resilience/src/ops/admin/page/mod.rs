@@ -8,6 +8,8 @@ use axum::response::{Html, IntoResponse};
 const SCRIPT: &str = concat!(
     include_str!("words.js"),
     include_str!("card.js"),
+    include_str!("policy.js"),
+    include_str!("replicas.js"),
     include_str!("board.js"),
     include_str!("dialogs.js"),
     include_str!("settings.js"),

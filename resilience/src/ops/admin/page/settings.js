@@ -34,7 +34,7 @@ async function refreshSettings() {
   const [dialog, mine] = [$("#settings"), viewing];
   if (!dialog.open || mine.isLoading) return;
   mine.isLoading = true;
-  const circuit = cards.get(mine.name)?.circuit;
+  const circuit = policyCards.get(mine.name)?.circuit;
   try {
     const [settings, keyed] = await Promise.all([
       request("GET", named("settings", mine.name)),
@@ -48,7 +48,7 @@ async function refreshSettings() {
 }
 
 function showSettings(settings, openKeys) {
-  const [dialog, card] = [$("#settings"), cards.get(viewing.name)];
+  const [dialog, card] = [$("#settings"), policyCards.get(viewing.name)];
   const byLayer = (a, b) => LAYERS.indexOf(settings[a].layer) - LAYERS.indexOf(settings[b].layer);
   Object.keys(settings).sort(byLayer).forEach((option) => viewing.order.add(option));
   const rows = [...viewing.order].filter((option) => option in settings).map((option) =>
@@ -69,7 +69,7 @@ function settingRow({ option, value, layer, origin, override }) {
 // An option of a state goes to the state, and so to every policy that shares it.
 function showReach() {
   const kind = $("#settings [name=option]").value.trim().split(".")[0];
-  const name = KINDS.includes(kind) && cards.get(viewing.name)?.policy[kind];
+  const name = KINDS.includes(kind) && policyCards.get(viewing.name)?.policy[kind];
   write($("#settings .reach"), name ? reachOf(kind, name) : "");
 }
 

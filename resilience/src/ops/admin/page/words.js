@@ -22,6 +22,7 @@ const spaced = (term) => term.replaceAll("_", " ");
 const counted = (count, one, many = `${one}s`) => `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const amount = (number) => compact.format(Math.round(number * 10) / 10);
+const latencyOf = (seconds) => (seconds === null ? "–" : seconds < 1 ? `${amount(seconds * 1000)} ms` : `${amount(seconds)} s`);
 const clockTime = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
 
 function span(seconds) {

@@ -8,8 +8,8 @@ use axum::Router;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use futures_util::FutureExt;
-use resilience::Registry;
 use resilience::telemetry::prometheus;
+use resilience::{Priority, Registry, Replicas};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tests::{Outcome, TRANSIENT, calls, ms, secs};
@@ -135,20 +135,25 @@ async fn in_trouble() -> Registry {
         policies.hedged = { circuit.mode = 'closed', hedge = { after = '1s', budget = false } }
         policies.hung = { circuit.stall_after = '100ms', bulkhead = { concurrency = 1, max_wait = '1h' } }
         policies.limited.rate_limit = { rate = 1, per = '1m', burst = 1, max_wait = '1h' }
+        policies.patient = { circuit.mode = 'open', patience = 'forever' }
+        policies.spread = {}
     ";
     let registry = with_open_circuits().await;
     tests::apply(&registry, FILE);
-    let [down, retried, hedged, hung, limited] =
-        ["down", "retried", "hedged", "hung", "limited"].map(|name| registry.policy(name).unwrap());
-    for policy in [&hung, &hung, &limited, &limited] {
+    let [down, retried, hedged, hung, limited, patient, spread] =
+        ["down", "retried", "hedged", "hung", "limited", "patient", "spread"]
+            .map(|name| registry.policy(name).unwrap());
+    for policy in [&hung, &hung, &limited, &limited, &patient] {
         tokio::spawn(policy.run_once(pending::<Outcome>()));
     }
+    let hosts = Replicas::new_in(&registry, "hosts", [("up", Ok(())), ("down", Err(TRANSIENT))]);
     tokio::spawn(async move {
         loop {
             for policy in [&down, &retried, &hedged] {
                 let fails = || tokio::time::sleep(ms(10)).map(|()| Err(TRANSIENT));
                 let _: Outcome = policy.run(fails).key("tenant").fallback(|_| ready(Ok(()))).await;
             }
+            let _: Outcome = spread.run(|| async { (*hosts.pick()?).clone() }).priority(Priority::High).await;
         }
     });
     registry

@@ -3,6 +3,8 @@
 use std::future::pending;
 use std::io::{self, ErrorKind};
 
+use fleet_tests::{Instance, Server};
+use resilience::Priority::{High, Low};
 use tests::{Outcome, Parked, TRANSIENT, apply, calls, ms};
 
 use super::{dashboard, of};
@@ -87,5 +89,70 @@ async fn a_policy_that_the_file_has_dropped_is_shown_and_can_be_reset() {
     browser.click(&of("orders", "[data-action=settings]")).await;
     browser.see("#settings tbody", "circuit.open_for\"1h\"").await;
     browser.see("#settings .removed", "put it back").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: run .ci/with-chromium"]
+async fn patient_waiters_show_whether_they_wait_for_a_slot_or_for_the_circuit() {
+    let service = Service::new("policies.mail = { circuit = {}, bulkhead.concurrency = 1, patience = 'forever' }");
+    let (browser, mail) = (dashboard(&service).await, service.policy("mail"));
+    let mut jobs = vec![Parked::new(&mail).await, Parked::new(&mail).await];
+    browser.see(".card .waits", "1 call waiting with patience").await;
+    browser.see(".card .state", "queueing").await;
+
+    service.registry.circuit("mail").unwrap().force_open();
+    jobs.push(Parked::new(&mail).await);
+    browser.see(".card .waits", "2 calls waiting with patience").await;
+    for job in jobs {
+        job.cancel().await;
+    }
+    browser.until("!document.querySelector('.card .waits').checkVisibility()").await;
+    browser.close().await;
+}
+
+async fn briefly() -> Outcome {
+    tokio::task::yield_now().await;
+    Ok(())
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium: run .ci/with-chromium"]
+async fn a_card_says_which_priorities_are_shed() {
+    let service = Service::new("policies.db.bulkhead = { concurrency = 1, queue = 1 }\npolicies.plain.bulkhead = {}");
+    let (browser, db, plain) = (dashboard(&service).await, service.policy("db"), service.policy("plain"));
+    tokio::spawn(async move {
+        loop {
+            // The first runs, and the last takes the place of the second.
+            let call = |priority| db.run_once(briefly()).priority(priority);
+            let _ = tokio::join!(call(High), call(Low), call(High), calls(&plain, 1, Ok(())));
+            tokio::time::sleep(ms(20)).await;
+        }
+    });
+    let shed = r"/^high priority: [\d.]+\/s, none shed\nlow priority: [\d.]+\/s, 100% shed$/";
+    browser.until(&format!("{shed}.test(document.querySelector({:?}).innerText)", of("db", ".priorities"))).await;
+    let is_shown = format!("document.querySelector({:?}).checkVisibility()", of("plain", ".priorities"));
+    assert_eq!(browser.evaluate(&is_shown).await, false);
+    browser.close().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Chromium and Redis: run .ci/with-chromium"]
+async fn a_card_counts_the_keys_that_the_fleet_shares_and_those_that_are_alone() {
+    let redis = Server::start();
+    let file = "policies.api = { circuit.shared = true, rate_limit = { rate = 1000, shared = true } }";
+    let instance = Instance::join(&redis.url(), 1, file);
+    let browser = dashboard(&Service::of(instance.registry.clone())).await;
+    tokio::spawn(async move {
+        loop {
+            let _ = tokio::join!(instance.call("eu-1", Ok(())), instance.call("us-1", Ok(())));
+            tokio::time::sleep(ms(50)).await;
+        }
+    });
+    let of_both = |text: &str| format!("circuit {text}\nrate limit {text}");
+    browser.see(".card .fleet", &of_both("shared with the fleet: 2 keys in step")).await;
+    drop(redis);
+    browser.see(".card .fleet", &of_both("out of touch with the fleet: 2 keys alone")).await;
+    browser.see("#alerts", "Redis cannot be reached.").await;
     browser.close().await;
 }

@@ -4,6 +4,7 @@
 mod actions;
 mod cards;
 mod driver;
+mod replicas;
 mod trouble;
 
 use std::sync::Arc;
