@@ -8,7 +8,19 @@
 //! until throughput falls, which shows that nothing waits any more. The latency and the failures that are left are not
 //! our doing, and become the baseline.
 //!
-//! While the ceiling is not reached and failures do not rise, the limit is left alone, whatever the latency does.
+//! Other processes may keep a queue there all through a trial. If each took that for the baseline and steered above it,
+//! they would push one another up without end. So a baseline falls readily, and rises late and by little.
+//!
+//! While the ceiling is not reached, failures do not rise and traffic does not surge, the limit is left alone, whatever
+//! the latency does.
+
+mod baseline;
+mod round;
+mod surge;
+
+use baseline::Baseline;
+use round::Round;
+use surge::Surge;
 
 use crate::runtime::clock::Time;
 
@@ -21,18 +33,28 @@ pub(crate) struct Measurement {
     pub overloaded: bool,
 }
 
+impl Measurement {
+    fn seconds(self) -> f64 {
+        self.ended.since(self.started).as_secs_f64()
+    }
+}
+
 // These values were chosen with examples/simulation. Check a change with its `sweep`.
 
-/// The least limit over the dependency's capacity, and so its latency over the baseline. The excess keeps it busy.
-const HEADROOM: f64 = 1.4;
+/// The most that the limit grows by in one round.
+const MOST_GROWTH: f64 = 1.4;
 /// The standard error, over the mean, at which a round's latency is known well enough.
 const PRECISION: f64 = 0.07;
 const LEAST_SAMPLES: f64 = 32.0;
 const MOST_SAMPLES: f64 = 1000.0;
 /// The attempts between two routine trials, over those in a trial. It bounds the throughput that trials cost.
 const TRIAL_SPACING: f64 = 30.0;
-/// From this share of failures the dependency is down, which is never taken as its baseline.
-const DOWN: f64 = 0.9;
+/// A worse baseline is believed once it has held for so many attempts: other processes need a few rounds to back off.
+const STEADY_SAMPLES: f64 = 3.0 * LEAST_SAMPLES;
+/// The seconds after which a trial no longer waits for them, since it refuses calls all the while.
+const LONG_TRIAL: f64 = 6.0;
+/// The attempts of usual latency, less the slower ones, that end an overload.
+const CALM_SAMPLES: f64 = 500.0;
 /// So few attempts at once are not the cause of failures, and a cut would only refuse calls.
 const HARMLESS_CONCURRENCY: f64 = 4.0;
 
@@ -42,6 +64,8 @@ pub(super) struct Adaptive {
     limit: f64,
     /// The highest `limit` that has worked since the last trial.
     peak: f64,
+    /// The attempts of usual latency that it takes until an overload counts as over.
+    until_calm: f64,
     trial: Option<Trial>,
     /// The attempts until a routine trial is due.
     until_trial: f64,
@@ -49,6 +73,7 @@ pub(super) struct Adaptive {
     roomy_rounds: u32,
     baseline: Baseline,
     round: Round,
+    surge: Option<Surge>,
     /// The attempts still to be ignored, because they were admitted under an earlier limit.
     stale: u64,
     /// When a call first found no free slot, since an attempt last ended.
@@ -57,27 +82,20 @@ pub(super) struct Adaptive {
     slowest: f64,
 }
 
-/// The dependency when we do not load it.
-#[derive(Default)]
-struct Baseline {
-    /// The mean of successes, in seconds.
-    latency: Option<f64>,
-    /// The variance of that latency. A short round may miss the rare slow call, and think itself precise.
-    variance: f64,
-    failure_ratio: f64,
-}
-
 /// A dip of the limit, to measure the baseline.
+#[derive(Clone, Copy)]
 struct Trial {
     limit: f64,
     /// The round that called for it.
     cause: Round,
-    /// The throughput at the step before this one.
-    throughput: f64,
-    /// The part of that throughput that succeeded.
-    goodput: f64,
-    /// The latency at this same limit a round ago, or infinity.
-    latency: f64,
+    /// The last round before the limit dipped this far.
+    above: Round,
+    /// The latest round, at this limit or above.
+    last: Round,
+    /// The attempts since the latency last fell.
+    steady: f64,
+    /// The seconds that its rounds have taken.
+    spent: f64,
 }
 
 impl Adaptive {
@@ -87,11 +105,13 @@ impl Adaptive {
             ceiling,
             limit: ceiling,
             peak: ceiling,
+            until_calm: 0.0,
             trial: None,
             until_trial: 0.0,
             roomy_rounds: 0,
             baseline: Baseline::default(),
             round: Round::default(),
+            surge: None,
             stale: 0,
             blocked_since: None,
             slowest: 0.0,
@@ -112,7 +132,14 @@ impl Adaptive {
 
     /// The room in the queue. A long queue before a small limit would only move the latency to our side.
     pub fn queue(&self, configured: u32) -> u32 {
-        if self.holds_back() { configured.min(self.limit().div_ceil(3)) } else { configured }
+        let is_slow = || self.baseline.least_latency(&self.round) > 1.2 * self.baseline.target(&self.round);
+        configured.min(match self.limit() {
+            _ if !self.holds_back() => configured,
+            // A single waiter would add half of the latency, or all of it.
+            _ if self.limit < 2.5 => 0,
+            _ if self.round.successes >= 2.0 && is_slow() => 1,
+            limit => limit.div_ceil(3),
+        })
     }
 
     /// Notes a call that finds no free slot. If no attempt has ended for long, a few that hang hold every slot and
@@ -129,28 +156,58 @@ impl Adaptive {
     /// Takes an attempt that has ended. `in_flight` still includes it.
     pub fn observe(&mut self, measurement: Measurement, in_flight: u64) {
         self.blocked_since = None;
-        self.slowest = measurement.ended.since(measurement.started).as_secs_f64().max(0.9 * self.slowest);
+        self.slowest = measurement.seconds().max(0.9 * self.slowest);
         if self.stale > 0 {
             self.stale -= 1;
             return;
         }
         let limit = self.limit();
         self.round.add(measurement, in_flight, limit);
-        if !self.round_is_over() {
-            return;
-        }
-        let round = std::mem::take(&mut self.round);
-        match self.trial.take() {
-            Some(trial) => self.judge_trial(trial, round),
-            None => self.steer(round),
+        if let Some(throughput) = self.watch_for_surge(measurement, in_flight) {
+            let round = std::mem::take(&mut self.round);
+            self.set_limit(throughput * self.baseline.target(&round));
+            (self.peak, self.until_trial, self.until_calm) = (self.limit, 0.0, CALM_SAMPLES);
+        } else if self.round_is_over() {
+            let round = std::mem::take(&mut self.round);
+            match self.trial.take() {
+                Some(trial) => self.judge_trial(trial, round),
+                None => self.steer(round),
+            }
         }
         if self.limit() != limit {
             self.stale = in_flight;
         }
     }
 
+    /// The dependency's throughput, if a surge is piling up in it.
+    fn watch_for_surge(&mut self, measurement: Measurement, in_flight: u64) -> Option<f64> {
+        let surge = self.surge.take();
+        let is_watching = !self.holds_back() && self.trial.is_none();
+        let usual_rate = self.baseline.usual_rate().filter(|_| is_watching)?;
+        if measurement.seconds() <= self.baseline.target(&self.round) {
+            return None;
+        }
+        let surge = surge.map_or(Surge::new(measurement.ended, in_flight), Surge::longer);
+        self.surge.insert(surge).throughput(measurement.ended, in_flight, usual_rate)
+    }
+
     fn holds_back(&self) -> bool {
         self.limit < self.ceiling
+    }
+
+    /// It outlasts a return to the ceiling, which may only mean that other processes have made way for this one.
+    fn is_overloaded(&self) -> bool {
+        self.holds_back() || self.until_calm > 0.0
+    }
+
+    fn note_calm(&mut self, round: &Round, pressed: bool) {
+        if pressed && self.holds_back() {
+            self.until_calm = CALM_SAMPLES;
+        } else if self.until_calm > 0.0 {
+            let is_usual = round.latency() < 1.15 * self.baseline.latency(round);
+            self.until_calm =
+                CALM_SAMPLES.min(self.until_calm + if is_usual { -round.attempts } else { round.attempts });
+        }
     }
 
     fn set_limit(&mut self, limit: f64) {
@@ -167,13 +224,15 @@ impl Adaptive {
         let precise = error <= PRECISION * round.latency();
         let plain = match &self.trial {
             // A dip that went far too deep is costly to keep up.
-            Some(trial) => {
-                trial.throughput == 0.0
-                    || (error <= 2.0 * PRECISION * round.latency() && round.throughput() < 0.5 * trial.throughput)
+            Some(Trial { above, .. }) => {
+                above.is_down()
+                    || (error <= 2.0 * PRECISION * round.latency() && round.throughput() < 0.5 * above.throughput())
             }
             None => {
                 let far_too_slow = round.latency() - 3.0 * error > 1.5 * self.baseline.target(round);
-                round.saturated == 0.0 || far_too_slow || self.is_climbing() || self.is_failing(round)
+                // The first calls to end are the quick ones.
+                let is_typical = self.baseline.is_known() || round.attempts >= 2.0 * round.concurrency();
+                (round.saturated == 0.0 && is_typical) || far_too_slow || self.is_climbing() || self.is_failing(round)
             }
         };
         // Quick failures can fill a round before any success has had the time to end.
@@ -197,14 +256,16 @@ impl Adaptive {
     fn steer(&mut self, round: Round) {
         self.until_trial -= round.attempts;
         let failing = self.is_failing(&round);
+        // A burst that touches the ceiling is what the queue is for.
+        let pressed = round.saturated > round.attempts * if self.holds_back() { 0.1 } else { 0.5 };
+        self.note_calm(&round, pressed);
         if !failing {
             self.peak = self.peak.max(self.limit);
-            self.baseline.learn(&round, self.holds_back());
+            self.baseline.learn(&round, self.is_overloaded());
         }
         // Latency that may be luck is no reason to cut.
         let target = self.baseline.target(&round);
-        let surely = round.latency() - 2.0 * self.baseline.error(&round);
-        let gradient = target / round.latency().min(surely.max(target));
+        let gradient = target / round.latency().min(self.baseline.least_latency(&round).max(target));
         self.roomy_rounds = match gradient {
             _ if failing => 0,
             1.25.. => self.roomy_rounds.saturating_add(1),
@@ -213,18 +274,18 @@ impl Adaptive {
             _ => 0,
         };
 
-        // A burst that touches the ceiling is what the queue is for.
-        let pressed = round.saturated > round.attempts * if self.holds_back() { 0.1 } else { 0.5 };
         let wanted = match (failing, pressed) {
             (true, _) => round.concurrency() * gradient.min(0.9),
-            (false, true) => self.limit * gradient.min(HEADROOM),
-            (false, false) => self.limit * gradient.clamp(1.05, HEADROOM),
+            (false, true) => self.limit * gradient.min(MOST_GROWTH),
+            // Calls that leave slots free can still be the queue that keeps other processes out.
+            (false, false) if self.is_overloaded() && gradient < 1.0 => self.limit * gradient,
+            (false, false) => self.limit * gradient.clamp(1.05, MOST_GROWTH),
         };
         let rising = self.roomy_rounds > 0 && self.holds_back();
         let routine = self.until_trial <= 0.0 && round.saturated > 0.95 * round.attempts && !rising;
         if routine || (wanted < self.limit && wanted < 0.7 * self.peak) || round.is_down() {
             self.set_limit(wanted);
-            self.dip(round, &round);
+            self.dip(round, round, 0.0);
         } else if failing || self.is_climbing() {
             self.set_limit(wanted);
         } else {
@@ -234,36 +295,38 @@ impl Adaptive {
     }
 
     /// Starts a trial, or its next step, safely below the capacity that `last` suggests.
-    fn dip(&mut self, cause: Round, last: &Round) {
-        let capacity = last.throughput() * self.baseline.latency(last);
-        let limit = (0.75 * capacity).clamp(last.concurrency() / 8.0, last.concurrency() / 2.0).max(1.0);
-        let (throughput, goodput) = (last.throughput(), last.goodput());
-        self.trial = Some(Trial { limit, cause, throughput, goodput, latency: f64::INFINITY });
+    fn dip(&mut self, cause: Round, last: Round, spent: f64) {
+        let capacity = last.throughput() * self.baseline.latency(&last);
+        let limit = (0.75 * capacity).clamp(last.concurrency() / 3.0, last.concurrency() / 2.0).max(1.0);
+        self.trial = Some(Trial { limit, cause, above: last, last, steady: 0.0, spent });
     }
 
-    /// Dips further while that costs no throughput. Then sets the limit from the new baseline.
+    /// Dips further while that costs no throughput or shortens a queue. Then sets the limit from the new baseline.
     fn judge_trial(&mut self, trial: Trial, round: Round) {
-        let Trial { limit, cause, throughput, goodput, latency } = trial;
+        let (Trial { limit, cause, above, last, .. }, spent) = (trial, trial.spent + round.span);
         if round.is_down() {
-            return self.dip(cause, &round);
+            return self.dip(cause, round, 0.0);
         }
-        let as_expected = (0.8..1.2).contains(&(round.latency() / self.baseline.latency(&round)));
+        let throughput = above.throughput();
         let kept_throughput = throughput > 0.0 && round.throughput() > 0.85 * throughput;
         // Failures that are not our doing would have left fewer successes.
-        let still_excess = goodput > 0.0 && round.goodput() > 0.85 * goodput && round.fails_more_than(0.0);
-        if ((kept_throughput && !as_expected) || still_excess) && round.saturated > 0.0 && limit >= 1.5 {
-            self.set_limit(self.limit.min(HEADROOM * round.concurrency()));
-            return self.dip(cause, &round);
+        let still_excess = throughput > 0.0 && round.goodput() > 0.85 * above.goodput() && round.fails_more_than(0.0);
+        let is_doubted = self.baseline.is_exceeded_by(&round) && spent < LONG_TRIAL && !above.is_down();
+        let fell = round.latency() + self.baseline.error(&round) < 0.85 * (last.latency() - self.baseline.error(&last));
+        let is_loaded = (kept_throughput && !self.baseline.expects(&round)) || still_excess || (is_doubted && fell);
+        if is_loaded && round.saturated > 0.0 && limit >= 1.5 {
+            self.set_limit(self.limit.min(MOST_GROWTH * round.concurrency()));
+            return self.dip(cause, round, spent);
         }
-        // Other clients may still be backing off. Wait for a high latency to settle before believing it.
-        if round.latency() > self.baseline.target(&round) && round.latency() < 0.85 * latency {
-            self.trial = Some(Trial { latency: round.latency(), ..trial });
+        let steady = if fell { 0.0 } else { trial.steady + round.attempts };
+        if is_doubted && (fell || self.baseline.is_known()) && steady < STEADY_SAMPLES {
+            self.trial = Some(Trial { last: round, steady, spent, ..trial });
             return;
         }
 
         let was_failing = self.is_failing(&cause);
         self.baseline.adopt(&round);
-        let by_latency = throughput.max(round.throughput()) * self.baseline.target(&round);
+        let by_latency = throughput.max(round.throughput()).max(cause.throughput()) * self.baseline.target(&round);
         let limit = if cause.is_down() || throughput == 0.0 {
             cause.concurrency() / 2.0
         } else if self.is_failing(&cause) {
@@ -278,124 +341,5 @@ impl Adaptive {
         (self.peak, self.roomy_rounds) = (self.limit, 0);
         // A dependency that takes the whole ceiling in its stride is seldom worth another dip.
         self.until_trial = TRIAL_SPACING * round.attempts * if self.holds_back() { 1.0 } else { 4.0 };
-    }
-}
-
-impl Baseline {
-    /// Until one is known, that of the round at hand.
-    fn latency(&self, round: &Round) -> f64 {
-        self.latency.unwrap_or(round.latency())
-    }
-
-    /// The latency to steer to. Where it varies widely anyway, a longer queue barely shows in the tail.
-    fn target(&self, round: &Round) -> f64 {
-        let latency = self.latency(round);
-        HEADROOM * latency + 0.4 * self.variance.sqrt().min(1.5 * latency)
-    }
-
-    /// The standard error of a round's latency.
-    fn error(&self, round: &Round) -> f64 {
-        (round.variance().max(self.variance) / round.successes.max(1.0)).sqrt()
-    }
-
-    /// Follows the rounds between trials. Their latency and failures count only if the limit played no part in them:
-    /// failures that we cause would raise the baseline, that the limit, and that the failures again.
-    fn learn(&mut self, round: &Round, held_back: bool) {
-        if !held_back {
-            blend(&mut self.failure_ratio, round.failure_ratio(), round.attempts);
-        }
-        let latency = self.latency.get_or_insert(round.latency());
-        if round.saturated == 0.0 && !held_back {
-            blend(latency, round.latency(), round.attempts);
-        }
-        if round.saturated == 0.0 || round.latency() < 1.5 * self.target(round) {
-            blend(&mut self.variance, round.variance(), round.attempts);
-        }
-    }
-
-    /// Takes a trial's result. A latency that is a little higher may be the queue of other clients, and if each of
-    /// them adopted it they would push one another up; so the baseline rises only if the target is out of reach.
-    fn adopt(&mut self, round: &Round) {
-        self.failure_ratio = round.failure_ratio();
-        blend(&mut self.variance, round.variance(), round.attempts);
-        let lowest = self.latency(round).min(round.latency() + self.error(round));
-        self.latency = Some(match round.latency() / self.target(round) {
-            ..1.0 => lowest,
-            excess @ ..1.4 => 1.05 * excess * lowest,
-            _ => round.latency(),
-        });
-    }
-}
-
-/// Moves an average over the last few hundred attempts.
-fn blend(average: &mut f64, value: f64, attempts: f64) {
-    *average += (value - *average) * attempts / (attempts + MOST_SAMPLES / 2.0);
-}
-
-/// Sums over consecutive attempts.
-#[derive(Clone, Copy, Default)]
-struct Round {
-    attempts: f64,
-    /// When the first ended, and the seconds from then until the last did.
-    began: Option<Time>,
-    span: f64,
-    /// The attempts that ended while every slot was taken.
-    saturated: f64,
-    in_flight: f64,
-    /// Only successes are timed: a quick refusal would pass for a quick answer.
-    successes: f64,
-    seconds: f64,
-    last_seconds: Option<f64>,
-    squared_steps: f64,
-}
-
-impl Round {
-    fn add(&mut self, measurement: Measurement, in_flight: u64, limit: u32) {
-        self.attempts += 1.0;
-        self.span = measurement.ended.since(*self.began.get_or_insert(measurement.ended)).as_secs_f64();
-        self.saturated += f64::from(in_flight >= limit.into());
-        self.in_flight += in_flight as f64;
-        if !measurement.overloaded {
-            let seconds = measurement.ended.since(measurement.started).as_secs_f64();
-            self.successes += 1.0;
-            self.seconds += seconds;
-            self.squared_steps += self.last_seconds.replace(seconds).map_or(0.0, |last| (seconds - last).powi(2));
-        }
-    }
-
-    /// Never zero, as it would be on a paused clock.
-    fn latency(&self) -> f64 {
-        (self.seconds / self.successes.max(1.0)).max(1e-6)
-    }
-
-    /// From the steps between neighbours, so that a trend does not pass for noise.
-    fn variance(&self) -> f64 {
-        self.squared_steps / (2.0 * self.successes.max(1.0))
-    }
-
-    fn concurrency(&self) -> f64 {
-        self.in_flight / self.attempts
-    }
-
-    /// Answers per second, by Little's law, or zero if the dependency is down.
-    fn throughput(&self) -> f64 {
-        if self.is_down() { 0.0 } else { self.concurrency() / self.latency() }
-    }
-
-    fn goodput(&self) -> f64 {
-        self.throughput() * (1.0 - self.failure_ratio())
-    }
-
-    fn failure_ratio(&self) -> f64 {
-        1.0 - self.successes / self.attempts
-    }
-
-    fn is_down(&self) -> bool {
-        self.failure_ratio() >= DOWN
-    }
-
-    /// By a tenth of the attempts, beyond what chance explains.
-    fn fails_more_than(&self, usual: f64) -> bool {
-        self.failure_ratio() > usual + 0.1 + 4.0 * (usual * (1.0 - usual) / self.attempts).sqrt()
     }
 }
