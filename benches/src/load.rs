@@ -37,6 +37,7 @@ enum Shape {
     /// With the number of keys.
     Keyed(usize),
     Hedged,
+    LearnedHedge,
     /// With the number of items.
     Stream(usize),
 }
@@ -68,6 +69,7 @@ const SCENARIOS: &[(&str, Shape, Define)] = &[
     ("card, `adaptive`", Shape::Call(0.0), |policy| card(policy).bulkhead(Bulkhead::new().adaptive(true))),
     ("full", Shape::Call(0.0), |policy| card(policy).timeout(TIMEOUT).deadline(DEADLINE)),
     ("hedge", Shape::Hedged, |policy| policy.hedge(Hedge::new().after(TIMEOUT))),
+    ("hedge, learned", Shape::LearnedHedge, |policy| policy.hedge(Hedge::new())),
     ("rate limit", Shape::Call(0.0), |policy| policy.rate_limit(RateLimit::new().rate(RATE))),
     ("rate limit, exceeded", Shape::Call(0.0), |policy| policy.rate_limit(RateLimit::new().rate(100))),
 ];
@@ -142,6 +144,7 @@ async fn task(policy: &'static Policy, shape: Shape, interface: Interface, calls
             (Interface::Builder, _) => through_builder(policy, shape).await,
             (Interface::Attribute, Shape::Keyed(keys)) => keyed(any_key(keys)).await,
             (Interface::Attribute, Shape::Hedged) => hedged().await,
+            (Interface::Attribute, Shape::LearnedHedge) => hedged_as_learned().await,
             (Interface::Attribute, _) => annotated(shape.failures()).await,
             (Interface::Layer, _) => service.call(shape.failures()).await,
         };
@@ -160,7 +163,7 @@ async fn through_builder(policy: &Policy, shape: Shape) -> io::Result<()> {
             let _permit = tokio::time::timeout(DEADLINE, PERMITS.acquire()).await?;
             attempt(0.0).await
         }
-        Shape::Call(_) | Shape::Hedged => policy.run(|| attempt(shape.failures())).await,
+        Shape::Call(_) | Shape::Hedged | Shape::LearnedHedge => policy.run(|| attempt(shape.failures())).await,
         Shape::Keyed(keys) => policy.run(|| attempt(0.0)).key(any_key(keys)).await,
         Shape::Stream(items) => {
             let open = || async { attempt(0.0).await.map(|()| stream::iter((0..items).map(Ok))) };
@@ -176,6 +179,11 @@ async fn annotated(failures: f64) -> io::Result<()> {
 
 #[resilient(policy = "load", key = tenant)]
 async fn keyed(tenant: &str) -> io::Result<()> {
+    attempt(0.0).await
+}
+
+#[resilient(hedge)]
+async fn hedged_as_learned() -> io::Result<()> {
     attempt(0.0).await
 }
 

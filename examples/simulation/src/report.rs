@@ -101,16 +101,18 @@ pub fn sweep(base: Setup, only: &str) -> Result<Report> {
     let mut report = Report::new("| Case | Figure | Median | Worst | Target | Met |", "|---|---|--:|--:|---|--:|");
     for (name, case) in cases {
         let runs = parallel::map(&setups, |setup| case(*setup).figures());
-        for (row, Figure { name: figure, target, .. }) in runs[0].iter().enumerate() {
-            let mut results: Vec<(Figure, &Setup)> = runs.iter().map(|figures| figures[row]).zip(&setups).collect();
+        // A case's last figures may not apply to every server.
+        let fullest = runs.iter().max_by_key(|figures| figures.len()).expect("there are servers");
+        for (row, Figure { name: figure, target, .. }) in fullest.iter().enumerate() {
+            let results = runs.iter().zip(&setups).filter_map(|(figures, setup)| Some((*figures.get(row)?, setup)));
+            let mut results: Vec<(Figure, &Setup)> = results.collect();
+            let judged = results.len();
             let sign = if let Target::AtLeast(_) = target { 1.0 } else { -1.0 };
             results.sort_by(|(a, _), (b, _)| (sign * a.value).total_cmp(&(sign * b.value)));
             let (worst, median) = (show(results[0].0.value), show(results[results.len() / 2].0.value));
             results.retain(|(figure, _)| !figure.is_met());
-            let (label, met) = (if row == 0 { name.as_str() } else { "" }, setups.len() - results.len());
-            report
-                .table
-                .push(format!("| {label} | {figure} | {median} | {worst} | {target} | {met}/{} |", setups.len()));
+            let (label, met) = (if row == 0 { name.as_str() } else { "" }, judged - results.len());
+            report.table.push(format!("| {label} | {figure} | {median} | {worst} | {target} | {met}/{judged} |"));
             report.misses.extend(results.iter().map(|(missed, Setup { load, workers, latency, shape, .. })| {
                 let server = format!("{workers} workers, {:.0} ms, {shape:?}, load {load:.2}", latency * 1e3);
                 format!("{name}: {figure} = {} ({server})", show(missed.value))

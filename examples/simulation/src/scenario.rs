@@ -176,22 +176,44 @@ pub fn unhindered(name: &str, setup: Setup, stages: &[Stage], judged: Range<usiz
     })
 }
 
-/// One call in 50 takes 50 times as long. The hedge waits for the p95 of the others, plus a quarter.
+/// One call in 50 takes 50 times as long, and the policy is `hedge` with nothing set.
 pub fn stragglers(setup: Setup) -> Scenario {
-    let usual = setup.stage(60, 0.25);
-    let p95 = setup.world(&[usual]).run(&Client::NoPolicy).quantile(0..60, 0.95);
-    let mut world = setup.world(&[Stage { trouble: Some(Trouble::Stragglers(0.02)), ..usual }]);
+    straggling("2% of calls 50× slower", setup, Hedge::new())
+}
+
+/// The same with a delay that is fixed with hindsight: the p95 of the other calls, plus a quarter.
+pub fn stragglers_with_fixed_delay(setup: Setup) -> Scenario {
+    let p95 = setup.world(&[setup.stage(60, 0.25)]).run(&Client::NoPolicy).quantile(0..60, 0.95);
+    straggling("2% of calls 50× slower, fixed `after`", setup, Hedge::new().after(seconds(1.25 * p95 / 1e3)))
+}
+
+fn straggling(name: &str, setup: Setup, hedge: Hedge) -> Scenario {
+    let mut world = setup.world(&[Stage { trouble: Some(Trouble::Stragglers(0.02)), ..setup.stage(60, 0.25) }]);
     // Long enough to let the stragglers finish.
     world.timeout = world.timeout.map(|limit| limit * 50.0);
     let unhedged = world.run(&Client::NoPolicy).quantile(0..60, 0.99);
-    let policy = Policy::builder("call").hedge(Hedge::new().after(seconds(1.25 * p95 / 1e3)));
-    Scenario::new("2% of calls 50× slower", world, policy, move |record| {
+    Scenario::new(name, world, Policy::builder("call").hedge(hedge), move |record| {
         let extra = record.percent(0..60, |second| second.attempts) - 100.0;
         vec![
             figure("p99, times better than no policy", unhedged / record.quantile(0..60, 0.99), Target::AtLeast(5.0)),
-            figure("extra requests, %", extra, Target::AtMost(10.0)),
+            figure("extra requests, %", extra, Target::Under(10.0)),
         ]
     })
+}
+
+/// [`stragglers`] on a server where no hedge may gain much. It must do no harm, and gain where a fixed delay does.
+pub fn stragglers_anywhere(setup: Setup) -> Scenario {
+    let fixed_gains = stragglers_with_fixed_delay(setup).figures()[0].is_met();
+    let Scenario { name, world, ours, measure } = stragglers(setup);
+    let measure = move |record: &Record| {
+        let [gain, extra] = measure(record)[..] else { unreachable!("`straggling` has two figures") };
+        let mut figures = vec![figure("p99, × that of no policy", 1.0 / gain.value, Target::AtMost(1.1)), extra];
+        if fixed_gains {
+            figures.push(figure("p99, times better, where a fixed `after` gains 5", gain.value, Target::AtLeast(4.0)));
+        }
+        figures
+    };
+    Scenario { name, world, ours, measure: Box::new(measure) }
 }
 
 /// One request in 100 fails, for an hour.

@@ -22,15 +22,13 @@ pub fn setups(base: Setup) -> Vec<Setup> {
 /// The table's scenarios, and variations on them.
 pub const VARIATIONS: &[Case] = &[
     scenario::spike,
-    scenario::stragglers,
+    scenario::stragglers_anywhere,
+    scenario::stragglers_with_fixed_delay,
     |setup| named("1% errors for an hour, about 1 call/s", scenario::healthy(setup, 1.0)),
     |setup| named("1% errors for an hour, about 10 calls/s", scenario::healthy(setup, 10.0)),
     scenario::overload,
-    |setup| {
-        let mut scenario = named("3× overload from 4 processes", scenario::overload(setup));
-        scenario.ours = Client::Ours(scenario::adaptive().into(), 4);
-        scenario
-    },
+    |setup| shared(setup, 4),
+    |setup| shared(setup, 16),
 ];
 
 /// What else an adaptive bulkhead has to cope with. A change is judged from 20 s after it, unless no call need suffer.
@@ -83,6 +81,13 @@ pub const ADAPTIVE: &[Case] = &[
         unhindered("Hung server recovers", setup, &[setup.stage(10, 0.6), hung, setup.stage(120, 0.6)], 60..120)
     },
 ];
+
+/// The overload scenario, from processes that each have an adaptive bulkhead.
+pub fn shared(setup: Setup, processes: usize) -> Scenario {
+    let mut scenario = named(&format!("3× overload from {processes} processes"), scenario::overload(setup));
+    scenario.ours = Client::Ours(scenario::adaptive().into(), processes);
+    scenario
+}
 
 fn change(name: &str, setup: Setup, after: Stage) -> Scenario {
     overloaded(name, setup, &[setup.stage(20, 3.0), after], 40..100)

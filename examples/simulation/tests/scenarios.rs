@@ -58,6 +58,18 @@ fn high_calls_are_served_under_overload_before_each_kind_of_limit() {
 }
 
 #[test]
+fn a_learned_hedge_spares_a_small_server_that_a_fixed_one_harms() {
+    let setup = Setup { workers: 4, latency: 0.01, load: 1.2, shape: Shape::Bimodal, ..Setup::default() };
+    assert_met(scenario::stragglers_anywhere(setup));
+    assert!(scenario::stragglers_with_fixed_delay(setup).figures()[0].value < 1.0 / 1.1);
+}
+
+#[test]
+fn adaptive_bulkheads_that_share_a_server_keep_its_goodput_and_latency() {
+    setups().for_each(|setup| assert_met(sweep::shared(setup, 4)));
+}
+
+#[test]
 fn rare_errors_never_open_the_circuit() {
     setups().for_each(|setup| assert_met(scenario::healthy(setup, 1.0)));
     assert_met(scenario::healthy(Setup::default(), 10.0));

@@ -7,13 +7,11 @@ use super::attempt::{State, Timing, Wait, WaitOn};
 use super::call::{Call, Rest};
 use super::context::{self, StateId};
 use super::retry::Overtime;
-use crate::base::event::Event;
 use crate::base::rejection::RejectionKind::{
     self, BulkheadFull, CircuitOpen, DeadlineExceeded, Injected, RateLimited, TimedOut, UnknownPolicy,
 };
 use crate::mechanism::bulkhead::{Acquired, Slot};
 use crate::mechanism::circuit::Ticket;
-use crate::mechanism::counters::Counter;
 use crate::mechanism::rate_limit::{Progress, Tokens};
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::sync::Stripe;
@@ -186,13 +184,12 @@ impl Call {
     fn start_timed(&mut self, now: Option<Time>) -> Result<(), Blocked> {
         // Admitting a probe has run the listeners, whose time is not the body's.
         let now = now.filter(|_| !self.attempt.permits.ticket.is_some_and(Ticket::is_probe)).unwrap_or_else(clock::now);
+        if self.plan().hedge.is_some() {
+            self.note_hedged_start(now);
+        }
         let plan = self.plan();
         let times_out = clock::earliest(now.after(plan.policy.timeout), now.after(self.first_item()));
         let timing = Timing { started: Some(now), times_out };
-        if plan.hedge.is_some() && self.attempt.number > 1 {
-            self.count(Counter::Hedge);
-            self.emit(|policy| Event::Hedge { policy, attempt: self.attempt.number });
-        }
         match &plan.faults {
             Some(faults) => self.inject(timing, now + faults.delay(plan.random()).unwrap_or_default(), now),
             None => {

@@ -93,6 +93,10 @@ pub(super) struct History {
     pub cuts: u8,
     /// How often the retry of such an attempt has been put off.
     pub rerun_waits: u8,
+    /// The hedges in a row that were skipped, if their delay is learned.
+    pub skipped_hedges: u8,
+    /// Its latency goes to the hedge's tuner.
+    pub is_sampled: bool,
     /// A verdict has had a *hint*: a wait that the server asked for.
     pub hinted: bool,
     /// The caller is what holds the attempt up, so running out of time is not the dependency's fault.

@@ -14,7 +14,9 @@ use super::decide::{Next, Repeat, Trigger, decide};
 use super::on_retry::{OnRetry, Reporter, Retrying};
 use super::settle::{Classified, Outcome};
 use crate::base::classify::Verdict;
+use crate::base::event::Event;
 use crate::base::rejection::Rejection;
+use crate::mechanism::counters::Counter;
 use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::timer::Timer;
 
@@ -183,16 +185,53 @@ impl Call {
         let hedge = self.plan().hedge.as_ref()?;
         let may = self.history.extra_attempts < hedge.max && !self.history.hinted;
         let last = self.history.last_hedge.or(self.attempt.timing().started)?;
-        last.after(hedge.after.filter(|_| may && self.params.repeat() == Repeat::Always))
+        let after = self.plan().hedge_after().filter(|_| may && self.params.repeat() == Repeat::Always)?;
+        // A learned delay may be very short, and a call that hangs is not to wake that often.
+        Some(last + after.saturating_mul(self.history.skipped_hedges.max(1).into()))
+    }
+
+    #[inline]
+    pub(super) fn note_hedged_start(&mut self, now: Time) {
+        if self.attempt.number > 1 {
+            self.history.skipped_hedges = 0;
+            self.count(Counter::Hedge);
+            self.emit(|policy| Event::Hedge { policy, attempt: self.attempt.number });
+        } else if let Some(tuner) = self.plan().hedge_tuner() {
+            self.history.is_sampled = self.params.repeat() == Repeat::Always && tuner.wants_sample(now);
+        }
+    }
+
+    /// Tells the tuner, if there is one, of the answer that ends the call.
+    #[inline(never)]
+    fn teach_tuner(&self, others_running: bool) {
+        let Some(tuner) = self.plan().hedge_tuner() else { return };
+        let is_hedge = self.attempt.number > 1;
+        if self.history.last_hedge.is_some() {
+            tuner.note_late_answer(others_running.then_some(is_hedge));
+        }
+        // A hedge with no rival has followed a failure, which says nothing of the latency.
+        let is_timed = self.history.is_sampled && (others_running || !is_hedge);
+        if let Some((started, ended)) = self.attempt.span().filter(|_| is_timed) {
+            // The attempt that it beat would have taken at least this long.
+            let head_start = tuner.delay().filter(|_| is_hedge).unwrap_or_default();
+            tuner.add_sample(head_start.saturating_add(ended.since(started)));
+        }
     }
 
     /// The hedge that is due, unless it has to be skipped.
     fn start_hedge(&mut self) -> Option<Attempt> {
         self.leave_fast_path();
         self.history.last_hedge = Some(clock::now());
+        if self.plan().hedge_tuner().is_some() {
+            self.history.skipped_hedges = self.history.skipped_hedges.saturating_add(1);
+        }
         let Next::StartAfter(wait) = decide(Trigger::HedgeDue, true, || self.facts(None)) else {
             return None;
         };
+        let plan = self.plan();
+        if plan.hedge_tuner().is_some_and(|tuner| !tuner.take_credit(plan.policy_state.counters.answers())) {
+            return None;
+        }
         let mut hedge = self.next_attempt(wait);
         swap(&mut self.attempt, &mut hedge);
         let is_admitted = self.reserve_permits();
@@ -212,6 +251,9 @@ impl Call {
         let classified = self.classify(outcome, classify);
         let classified = self.examine(outcome, classified, reporter.describe);
         let (attempt, rejection) = (self.attempt.number, self.cut_short(classified));
+        if (self.history.is_sampled || self.history.last_hedge.is_some()) && classified.verdict.health().is_answer() {
+            self.teach_tuner(others_running);
+        }
         if self.succeed_at_first_try(classified) || self.end_hedged_attempt(classified, others_running) {
             return Some(classified);
         }

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::decide::Repeat;
 use crate::base::key::HashedKey;
@@ -11,6 +12,7 @@ use crate::mechanism::chaos::Faults;
 use crate::mechanism::circuit::CircuitBreaker;
 use crate::mechanism::counters::Counters;
 use crate::mechanism::failures::PolicyFailures;
+use crate::mechanism::hedge::HedgeTuner;
 use crate::mechanism::keyed::{Choice, Keyed, State};
 use crate::mechanism::latency::Histogram;
 use crate::mechanism::rate_limit::RateLimiter;
@@ -31,6 +33,8 @@ pub(crate) struct PolicyState {
     /// Set once the registry measures latency.
     pub latency: OnceLock<Box<Histogram>>,
     pub slowest_answer: SlowestAnswer,
+    /// Set once it has a hedge with no `after`.
+    hedge_tuner: OnceLock<Box<HedgeTuner>>,
     /// The attempts that are stalled now. Relaxed: only telemetry reads it.
     pub stalled: AtomicU64,
     pub budget: Budget,
@@ -49,6 +53,7 @@ impl PolicyState {
             failures: PolicyFailures::default(),
             latency: OnceLock::new(),
             slowest_answer: SlowestAnswer::default(),
+            hedge_tuner: OnceLock::new(),
             stalled: AtomicU64::new(0),
             budget: Budget::default(),
             answering_keys: AnsweringKeys::default(),
@@ -176,6 +181,9 @@ impl Plan {
         if measured {
             policy_state.latency.get_or_init(|| Box::new(Histogram::new()));
         }
+        if hedge.as_ref().is_some_and(|hedge| hedge.after.is_none()) {
+            policy_state.hedge_tuner.get_or_init(Box::default);
+        }
         let needs_clock = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
         Self {
             policy_state,
@@ -233,6 +241,19 @@ impl Plan {
     /// The balance of the budget, if there is one.
     pub fn balance(&self) -> Option<f64> {
         Some(self.policy_state.budget.balance(self.allowance?, self.policy_state.traffic()))
+    }
+
+    /// What times its hedges, if no `after` does.
+    #[inline]
+    pub fn hedge_tuner(&self) -> Option<&HedgeTuner> {
+        self.hedge.as_ref().filter(|hedge| hedge.after.is_none())?;
+        self.policy_state.hedge_tuner.get().map(|tuner| &**tuner)
+    }
+
+    /// The time from one attempt's start to the next's, if it hedges and knows when to.
+    #[inline]
+    pub fn hedge_after(&self) -> Option<Duration> {
+        self.hedge.as_ref()?.after.or_else(|| self.hedge_tuner()?.delay())
     }
 
     /// Whether a call may have a second attempt, so that an adapter has to keep a copy of its request.

@@ -6,6 +6,7 @@ pub(crate) mod chaos;
 pub(crate) mod circuit;
 pub(crate) mod counters;
 pub(crate) mod failures;
+pub(crate) mod hedge;
 pub(crate) mod keyed;
 pub(crate) mod latency;
 pub(crate) mod rate_limit;

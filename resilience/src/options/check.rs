@@ -103,14 +103,8 @@ impl Outline {
     }
 
     pub(super) const fn mistake(&self) -> Option<Mistake<'static>> {
-        const AFTER: Key = Group::Hedge.key("after");
-        if self.groups[Group::Hedge as usize] {
-            if self.groups[Group::Retry as usize] {
-                return Some(Mistake::HedgeWithRetry);
-            }
-            if !self.has(AFTER) {
-                return Some(Mistake::Missing(AFTER));
-            }
+        if self.groups[Group::Hedge as usize] && self.groups[Group::Retry as usize] {
+            return Some(Mistake::HedgeWithRetry);
         }
         // A named limit may get its rate elsewhere.
         if self.groups[Group::RateLimit as usize] && !self.has(Key::RATE) && !self.has(Key::name_of(Group::RateLimit)) {

@@ -224,12 +224,22 @@ group! {
     /// Starts extra attempts beside a slow one; the first to finish wins.
     ///
     /// ```
-    /// let hedge = resilience::Hedge::new().after(std::time::Duration::from_millis(50));
+    /// let learned = resilience::Hedge::new();
+    /// let fixed = resilience::Hedge::new().after(std::time::Duration::from_millis(50));
     /// ```
+    ///
+    /// # With no `after`
+    ///
+    /// - The delay is 1.75 times the p90 of the last 256 answers that were timed, and at least 1 ms. A call that begins
+    ///   before the first 16 answers may get a hedge only by failing.
+    /// - Each answer that comes within the delay pays for 0.09 hedges, and two can be saved up. So hedges stop by
+    ///   themselves while every call is slow. A call that finds none to spend asks again, at growing intervals.
+    /// - While fewer than a third of recent hedges win, an answer pays for 0.005: enough to notice a change.
+    /// - All keys of a policy share one delay. Give calls with very different latencies a policy each.
     pub struct Hedge;
     Hedge => HedgeSettings {
-        /// The time between one attempt's start and the next's. Required.
-        after(Duration) -> Option<Duration>, Kind::Duration, Required;
+        /// The time between one attempt's start and the next's. Default: learned from recent calls.
+        after(Duration) -> Option<Duration>, Kind::Duration, Unset;
         /// The extra attempts that a call may start. Default: 1.
         max(u32) -> u32, COUNT, Is(Input::Whole(1));
         /// As for a retry: `false` starts no hedge beside an attempt that may have been sent. Default: true.

@@ -88,6 +88,10 @@ pub struct PolicySnapshot {
     pub retries: u64,
     /// The hedges that started.
     pub hedges: u64,
+    /// How long an attempt runs before a hedge is due: `hedge.after`, or else the delay that has been learned so far.
+    pub hedge_after: Option<Duration>,
+    /// Its delay is learned, and its hedges have won so seldom that it starts only a trickle of them.
+    pub hedges_paused: bool,
     /// The calls that turned to their fallback.
     pub fallbacks: u64,
     /// The attempts that failed, by [kind](crate::Verdict::kind), in order. Permanent errors are left out, and any kind
@@ -320,6 +324,8 @@ impl PolicySnapshot {
             stalled: plan.policy_state.stalled.load(Ordering::Relaxed),
             retries: totals.get(Counter::Retry),
             hedges: totals.get(Counter::Hedge),
+            hedge_after: plan.hedge_after(),
+            hedges_paused: plan.hedge_tuner().is_some_and(|tuner| tuner.is_paused()),
             fallbacks: totals.get(Counter::Fallback),
             failures: plan.policy_state.failures.totals(),
             recent_failures: plan.policy_state.failures.recent(clock::now(), &plan.policy_state.context.switches),

@@ -92,6 +92,8 @@ fn policy(policy: &PolicySnapshot) -> Value {
         "priorities": priorities.collect::<Value>(),
         "retries": policy.retries,
         "hedges": policy.hedges,
+        "hedge_after": policy.hedge_after.map(seconds),
+        "hedges_paused": policy.hedges_paused,
         "fallbacks": policy.fallbacks,
         "budget": policy.budget,
     })

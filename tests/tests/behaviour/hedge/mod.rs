@@ -1,5 +1,6 @@
 //! Attempts that overlap.
 
+mod learned;
 mod refusals;
 mod stops;
 
