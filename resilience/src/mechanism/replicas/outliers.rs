@@ -83,7 +83,12 @@ impl ReplicaSet {
                 Sign::QuickError if ejection.cause == Cause::SlowCalls => Health::Unknown,
                 Sign::Good | Sign::QuickError => Health::Success,
                 Sign::Slow | Sign::Failed => {
-                    *doubt *= if sign == Sign::Slow { usual(|peer| &peer.slow) } else { usual(|peer| &peer.failures) };
+                    *doubt *= match sign {
+                        Sign::Slow if ejection.cause == Cause::SlowCalls => usual(|peer| &peer.slow),
+                        // It is not out for being slow, so one straggler must not cost it another break.
+                        Sign::Slow => usual(|peer| &peer.slow).max(BEYOND_DOUBT),
+                        _ => usual(|peer| &peer.failures),
+                    };
                     if *doubt < BEYOND_DOUBT { Health::Failure } else { Health::Unknown }
                 }
             };

@@ -36,6 +36,23 @@ async fn four_failures_eject_a_replica_and_five_probes_bring_it_back() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_replica_that_was_ejected_for_failing_is_forgiven_one_slow_probe_but_not_two() {
+    let service = Service::of("ab");
+    let policy = service.protected();
+    service.kill("a");
+    service.traffic(&policy, 200, ms(5)).await;
+    service.tell("a", ms(200), Ok(()));
+    sleep(secs(10)).await;
+    service.sent();
+    for state in [CircuitState::HalfOpen, CircuitState::Open] {
+        while !service.sent().contains('a') {
+            service.call(&policy).await.unwrap();
+        }
+        assert_eq!(service.replica("a").state, state);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_slow_replica_is_ejected_but_not_when_all_are_slow() {
     let service = Service::of("abc");
     let policy = service.protected();
