@@ -30,7 +30,8 @@
 //!
 //! The options are the methods of [`Circuit`], [`Retry`], [`Bulkhead`], [`RateLimit`], [`Hedge`] and
 //! [`PolicyBuilder`]. What an error means is a [`Verdict`], and a refused call gets a [`Rejection`].
-
+//!
+#![doc = include_str!("../docs/nested.md")]
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 #![cfg_attr(docsrs, feature(doc_cfg))]

@@ -21,9 +21,6 @@ pub use crate::load::{Load, Server};
 pub use crate::script::{HANG, Script};
 pub use crate::subject::{Call, Subject};
 
-#[cfg(doctest)]
-include!(concat!(env!("OUT_DIR"), "/manual.rs"));
-
 pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }

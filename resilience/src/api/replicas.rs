@@ -33,7 +33,7 @@ use crate::registry::{Registry, registry};
 /// ```
 ///
 /// The state belongs to the value and its clones, so make it once. The names are labels for logs, snapshots and metrics,
-/// which never show the values.
+/// which never show the values. The first 50 of a set by name, and 500 in all, have series of their own.
 ///
 /// # Ejection
 ///

@@ -35,7 +35,8 @@ const MAX_EVENTS: usize = 100_000;
 /// functions, [`registry`](crate::registry()) and [`build`](crate::PolicyBuilder::build) all use it, and its jitter is
 /// the same on every run.
 ///
-/// Outside a runtime it isolates the current thread, but no runtime that the thread starts later.
+/// A [`Policy`](crate::Policy) stays in the registry that it was built in, so build yours after this. A thread or a
+/// second runtime that the test starts is not isolated. Outside a runtime it isolates the current thread.
 pub fn isolate() -> Isolation {
     isolate_with_seed(0)
 }
@@ -68,7 +69,8 @@ impl Isolation {
         &self.registry
     }
 
-    /// Opens a circuit for every key, seen or not, as failures would: after the break it admits a probe.
+    /// Opens a circuit for every key, seen or not, with the cause `Forced`. After its `open_for`, or else up to 30 s, it
+    /// admits a probe.
     ///
     /// # Panics
     ///

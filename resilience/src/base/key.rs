@@ -8,6 +8,8 @@ use once_cell::sync::Lazy;
 /// What can be a key: anything that is `AsRef<str>`, or an integer, which is the same key as its decimal text.
 ///
 /// `Kind` is inferred. It only keeps the impls apart, since an integer might one day be `AsRef<str>`.
+///
+#[doc = include_str!("../../docs/keys.md")]
 #[diagnostic::on_unimplemented(
     message = "a `key` must be a string or an integer, not `{Self}`",
     label = "this is neither `AsRef<str>` nor an integer",

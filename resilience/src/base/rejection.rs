@@ -62,7 +62,8 @@ impl RejectionKind {
 
 /// A call that a policy refused or cut short. It enters your own error type through `From`.
 ///
-/// If an earlier attempt of the call failed, the last of its [sources](Error::source) has the text of that error.
+/// If an earlier attempt of the call failed, the last of its [sources](Error::source) has the text of that error. It is
+/// for the caller alone, and goes into no event, log or response.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Rejection(Details);
 

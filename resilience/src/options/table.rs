@@ -44,6 +44,8 @@ group! {
     /// ```
     /// let circuit = resilience::Circuit::named("orders").failure_ratio(0.25).min_calls(20);
     /// ```
+    ///
+    #[doc = include_str!("../../docs/circuit.md")]
     pub struct Circuit;
     Circuit => CircuitSettings {
         /// The name under which the circuit is shared. Default: the policy's.
@@ -114,6 +116,8 @@ group! {
     /// let retry = Retry::new().max(5).backoff(Backoff::Linear).budget(false);
     /// const PATIENT: Retry = Retry::new().max(10).const_budget(0.5);
     /// ```
+    ///
+    #[doc = include_str!("../../docs/retry.md")]
     pub struct Retry;
     Retry => RetrySettings {
         /// Retries after the first attempt: 3 means up to 4 runs. It may be "forever". Default: 3.
@@ -174,13 +178,15 @@ group! {
     /// ```
     /// let bulkhead = resilience::Bulkhead::named("db").concurrency(20).queue(0);
     /// ```
+    ///
+    #[doc = include_str!("../../docs/bulkhead.md")]
     pub struct Bulkhead;
     Bulkhead => BulkheadSettings {
         /// The name under which the bulkhead is shared. Default: the policy's.
         name(&str) -> Option<Arc<str>>, Kind::Name, Unset;
         /// The attempts that may run at once. Default: 100.
         concurrency(u32) -> u32, COUNT, Is(Input::Whole(100));
-        /// The attempts that may wait for a slot, first in first out; 0 fails fast. Default: 50.
+        /// The attempts that may wait for a slot, by priority and then by age; 0 fails fast. Default: 50.
         queue(u32) -> u32, COUNT_OR_ZERO, Is(Input::Whole(50));
         /// How long an attempt may wait for a slot. Default: 10s.
         max_wait(Duration) -> Duration, Kind::DurationOrZero, Is(seconds(10));
@@ -197,6 +203,8 @@ group! {
     /// ```
     /// let limit = resilience::RateLimit::named("search").rate(100).burst(20);
     /// ```
+    ///
+    #[doc = include_str!("../../docs/rate_limit.md")]
     pub struct RateLimit;
     RateLimit => RateLimitSettings {
         /// The name under which the limit is shared. Default: the policy's.
@@ -236,6 +244,8 @@ group! {
     ///   themselves while every call is slow. A call that finds none to spend asks again, at growing intervals.
     /// - While fewer than a third of recent hedges win, an answer pays for 0.005: enough to notice a change.
     /// - All keys of a policy share one delay. Give calls with very different latencies a policy each.
+    ///
+    #[doc = include_str!("../../docs/hedge.md")]
     pub struct Hedge;
     Hedge => HedgeSettings {
         /// The time between one attempt's start and the next's. Default: learned from recent calls.
@@ -255,6 +265,8 @@ group! {
     /// ```
     /// let streaming = resilience::Streaming::new().idle(std::time::Duration::from_secs(5));
     /// ```
+    ///
+    #[doc = include_str!("../../docs/streaming.md")]
     pub struct Streaming;
     Stream => StreamSettings {
         /// The limit on each attempt to open the stream and get its first item.
@@ -270,6 +282,8 @@ group! {
     /// ```
     /// let http = resilience::Http::new().retry_statuses(&[429, 503]).idempotency_header("Idempotency-Key");
     /// ```
+    ///
+    #[doc = include_str!("../../docs/http.md")]
     pub struct Http;
     Http => HttpSettings {
         /// The statuses that are retried. Default: 408, 421, 425, 429, and 5xx but 501, 505 and 511.
@@ -301,6 +315,8 @@ group! {
     /// ```
     /// let chaos = resilience::Chaos::new().error_ratio(0.1).seed(7);
     /// ```
+    ///
+    #[doc = include_str!("../../docs/chaos.md")]
     pub struct Chaos;
     Chaos => ChaosSettings {
         /// The share of attempts that fail without running.

@@ -1,4 +1,4 @@
-//! What each option does, through the attribute and the builder. The modules follow the headings of `docs/options.md`;
+//! What each option does, through the attribute and the builder. The modules follow the groups of options;
 //! HTTP has a suite of its own.
 
 mod adaptive;

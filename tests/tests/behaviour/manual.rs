@@ -1,7 +1,7 @@
 //! The reference of the options keeps up with the option table.
 
 const TABLE: &str = include_str!("../../../resilience/src/options/table.rs");
-const MANUAL: &str = include_str!("../../../docs/options.md");
+const MANUAL: &str = include_str!("../../../docs/reference/options.md");
 
 /// Each row of the table, with its group: `Retry => RetrySettings {` begins a group, and `max(u32) -> ..` is a row.
 fn options() -> Vec<(String, &'static str)> {

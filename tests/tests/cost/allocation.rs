@@ -8,7 +8,7 @@ use resilience::{Bulkhead, Circuit, Policy, Registry, Replicas, Retry, resilient
 use tests::{Outcome, TRANSIENT, call, secs};
 
 #[resilient(circuit, retry(max = 3, backoff = "exp"), bulkhead(concurrency = 100))]
-async fn card(id: u64) -> Outcome {
+async fn standard_stack(id: u64) -> Outcome {
     if id == 0 { Err(TRANSIENT) } else { Ok(()) }
 }
 
@@ -43,12 +43,12 @@ async fn a_successful_call_allocates_nothing() {
     let builder = Policy::builder("orders").circuit("orders").retry(Retry::new()).bulkhead(Bulkhead::new());
     let policy = builder.timeout(secs(60)).deadline(secs(120)).build_in(Registry::new()).unwrap();
     assert_eq!(allocations(|| Box::pin(ready(Ok(())))), 1_000, "the counter works");
-    assert_eq!(allocations(|| card(1)), 0);
+    assert_eq!(allocations(|| standard_stack(1)), 0);
     assert_eq!(allocations(|| everything(1)), 0);
     assert_eq!(allocations(|| async { Client::<1>::fetch().await.and(Client::<2>::fetch().await) }), 0);
     assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).fallback(|error| ready(Err(error)))), 0);
     assert_eq!(allocations(|| policy.run_once(ready(Ok(())))), 0);
-    assert_eq!(allocations(|| policy.run(|| card(1))), 0);
+    assert_eq!(allocations(|| policy.run(|| standard_stack(1))), 0);
     assert_eq!(allocations(|| numbered(u128::MAX)), 0);
     assert_eq!(allocations(|| policy.run(|| ready(Ok(()))).key(7)), 0);
 }

@@ -114,7 +114,7 @@ fn a_refused_file_of_polly_or_resilience4j_points_to_the_guide_for_migrating() {
         ("f.yml", &format!("{many_keys}resilience4j: {{}}")),
         ("g.properties", "resilience4j.retry.instances.orders.max-attempts=3"),
     ] {
-        assert_mentions(load(name, text), &[name, "docs/migrating.md"]);
+        assert_mentions(load(name, text), &[name, "docs/reference/other-libraries.md"]);
     }
     assert!(!load("ours.toml", "[circuits.polly]\nfailure_ratio = 7").contains("migrating"));
 }

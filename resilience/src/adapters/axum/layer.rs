@@ -63,7 +63,8 @@ impl PolicyLayer {
     }
 
     /// Sets the policy of one of a service's routes, in place of the service's. `route` is as in the router, and may
-    /// leave out the service and what comes before it: `/api/orders/{id}`, `/orders/{id}` or `/{id}`.
+    /// leave out the service and what comes before it: `/api/orders/{id}`, `/orders/{id}` or `/{id}`. The names of
+    /// its parameters don't matter.
     pub fn endpoint(mut self, service: impl AsRef<str>, route: impl Into<String>, policy: Policy) -> Self {
         self.routes.service(service.as_ref()).set_endpoint(route.into(), policy);
         self

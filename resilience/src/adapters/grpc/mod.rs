@@ -18,6 +18,8 @@
 //! ```
 //!
 //! [`ChannelLayer`] protects every method of a client, and [`DeadlineLayer`] makes a server adopt its callers' deadlines.
+//!
+#![doc = include_str!("../../../docs/grpc.md")]
 
 mod call;
 mod channel;

@@ -31,7 +31,11 @@ type Classifier = dyn Fn(&Sent) -> Option<Verdict> + Send + Sync;
 /// - Each origin is a key: it has its own circuit, and its own bulkhead and rate limit where these are unnamed. The
 ///   request extensions [`Key`](crate::http::Key) and [`Cost`](crate::http::Cost) set another key, and the tokens.
 ///
-/// Middleware that is added after this one runs for each attempt.
+/// Middleware that is added after this one runs for each attempt, so add anything that makes an idempotency key before
+/// it. Retries share the request's middleware extensions, and each hedged attempt has a copy.
+///
+/// `resilience_circuit_state`, the dashboard and readiness show the circuit of a client's only origin. With several
+/// origins they show it open once all are, and `resilience_circuit_keys` counts each.
 #[derive(Clone)]
 #[must_use = "a middleware does nothing until it is added to a client"]
 pub struct PolicyMiddleware {

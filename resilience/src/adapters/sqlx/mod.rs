@@ -15,6 +15,8 @@
 //! ```
 //!
 //! An `sqlx::Error` is [`Classify`](crate::Classify), and can hold a [`Rejection`](crate::Rejection).
+//!
+#![doc = include_str!("../../../docs/sqlx.md")]
 
 mod codes;
 mod errors;

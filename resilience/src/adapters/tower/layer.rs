@@ -21,7 +21,8 @@ use crate::engine::{Call, NoHook, Repeat, Retrying};
 /// [`on_reject`](Self::on_reject). `tower::BoxError` has both.
 ///
 /// Each attempt waits for the service to be ready once it is admitted. So the timeout covers that wait, and an open
-/// circuit refuses at once, from the call's future.
+/// circuit refuses at once, from the call's future: an error from `poll_ready` would mark the service dead. An error
+/// from the inner `poll_ready` fails the attempt, and that instance is not used again.
 pub struct PolicyLayer<Req, C = ByClassify, R = ByFrom, H = NoHook, F = NoFallback> {
     rules: Rules<Req>,
     classify: C,
@@ -71,7 +72,8 @@ impl<Req> Rules<Req> {
 
 impl<Req> PolicyLayer<Req> {
     /// Sends each request once, whatever the policy says of retries and hedges. Once one may have been sent, the calls
-    /// around it are not retried or hedged either.
+    /// around it are not retried or hedged either, unless its verdict is `not_sent` or their code says
+    /// `idempotent = true`.
     pub fn new(policy: Policy) -> Self {
         let rules =
             Rules { policy, backpressure: false, copy: None, is_safe: None, key: None, cost: None, priority: None };

@@ -23,7 +23,10 @@ type Shared = dyn Error + Send + Sync;
 ///
 /// The error may be a std error, an `anyhow::Error`, a boxed error or a string. Its text and sources stay as they are,
 /// and the verdict holds inside `anyhow::Error`, `Box<dyn Error>` and `io::Error`. Of two marks the outer one holds.
-/// To get your own error back, use [`Marked::find`] in place of a downcast.
+/// To get your own error back, use [`Marked::find`] in place of a downcast. In an `anyhow::Error` that was marked, that
+/// needs the `anyhow` feature, and the backtrace starts again at the mark.
+///
+/// A mark covers every error of its result, a nested call's `Rejection` too, so mark the narrowest step.
 ///
 /// `B` is inferred: it is `dyn Error` for a box that is not `Send`.
 pub trait Mark<T, B: Classify + ?Sized = Shared>: Sized {

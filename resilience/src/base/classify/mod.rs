@@ -35,6 +35,8 @@ pub use verdict::Verdict;
 ///
 /// Inside `anyhow::Error`, `Box<dyn Error>` or `io::Error`, a hand-written impl is found only if you add
 /// [`register_classify!(ApiError);`](crate::register_classify).
+///
+#[doc = include_str!("../../../docs/classify.md")]
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not say which of its errors may be retried",
     label = "this error type needs `resilience::Classify`",

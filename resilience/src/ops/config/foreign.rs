@@ -4,7 +4,7 @@ use super::limits::MAX_BYTES;
 use crate::base::error::Error;
 
 const ADVICE: &str =
-    "it looks like settings for Polly or resilience4j: docs/migrating.md gives each option's name here";
+    "it looks like settings for Polly or resilience4j: docs/reference/other-libraries.md has each option's name here";
 
 /// Their words, in lower case and without hyphens. Ours have underscores, and so never match.
 const WORDS: [&str; 22] = [

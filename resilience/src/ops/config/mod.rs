@@ -57,7 +57,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads a file whose name ends in `.toml`, `.yaml`, `.yml` or `.json`.
+    /// Reads a file whose name ends in `.toml`, `.yaml`, `.yml`, `.json` or `.jsonc`.
     ///
     /// # Errors
     ///

@@ -20,6 +20,8 @@
 //!     Ok(())
 //! }
 //! ```
+//!
+#![doc = include_str!("../../../docs/fleet.md")]
 
 mod circuit;
 mod circuit_pace;

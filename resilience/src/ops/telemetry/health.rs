@@ -92,6 +92,8 @@ impl Registry {
     /// assert!(!registry.health().is_ready());
     /// # Ok::<(), resilience::Error>(())
     /// ```
+    ///
+    #[doc = include_str!("../../../docs/health.md")]
     pub fn health(&self) -> Health {
         self.health_in(&self.snapshot())
     }

@@ -12,10 +12,6 @@ use resilience::{CircuitHandle, CircuitState, Config, Policy, Registry};
 pub use server::{Server, Work};
 use tests::Outcome;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/guides/fleets.md")]
-struct Guide;
-
 /// One member of a fleet, with the policy `api`.
 #[derive(Clone)]
 pub struct Instance {

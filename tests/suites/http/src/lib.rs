@@ -20,10 +20,6 @@ use tests::Recorder;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/guides/http.md")]
-struct Guide;
-
 pub const RETRY: &str = "retry = { max = 2, delay = '1ms' }\n";
 pub const KEYED: &str = "http = { idempotency_header = 'Idempotency-Key', replay_limit = 10 }\n";
 /// A circuit that opens at its first failure.

@@ -6,10 +6,6 @@ use resilience::{Circuit, Classify, PolicyBuilder, RateLimit, Retry, Verdict};
 use tests::{HOUR, Subject, ms};
 use tower::BoxError;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/guides/adapters.md")]
-mod guide {}
-
 /// A policy with a circuit, alone in its registry.
 pub fn guarded(more: impl FnOnce(PolicyBuilder) -> PolicyBuilder) -> Subject {
     Subject::build(|policy| more(policy.circuit(Circuit::new())))

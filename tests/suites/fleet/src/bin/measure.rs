@@ -1,4 +1,4 @@
-//! The figures in `docs/guides/fleets.md`.
+//! The figures in `docs/reference/redis.md`.
 //!
 //! `measure` prints the load that fleets of several sizes put on one server, `measure idle` that of idle names, and
 //! `measure tenants` that of a quota for each tenant. `measure calls local` and `measure calls shared` only make calls, in

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::backends::Series;
 
-const GUIDE: &str = include_str!("../../../../../docs/guides/operating.md");
+const GUIDE: &str = include_str!("../../../../../docs/reference/telemetry.md");
 const ALERTS: &str = include_str!("../../../../../docs/prometheus-alerts.yml");
 
 /// A scrape in which every metric has a series.
@@ -30,7 +30,7 @@ async fn the_guides_table_of_metrics_is_current() {
         let labels: Vec<String> = labels.keys().map(|label| format!("`{label}`")).collect();
         table += &format!("| `{name}` | {kind} | {} | {help} |\n", labels.join(", "));
     }
-    assert!(GUIDE.contains(&format!("\n{table}\n")), "docs/guides/operating.md should have:\n\n{table}");
+    assert!(GUIDE.contains(&format!("\n{table}\n")), "docs/reference/telemetry.md should have:\n\n{table}");
 }
 
 #[tokio::test]
@@ -48,4 +48,15 @@ async fn the_alerts_use_only_metrics_and_label_values_that_exist_and_are_all_in_
     let alerts: Vec<&str> = ALERTS.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
     let listed = GUIDE.lines().filter_map(|line| line.strip_prefix("| `Resilience")?.split('`').next());
     assert_eq!(listed.map(|rest| format!("Resilience{rest}")).collect::<Vec<_>>(), alerts);
+}
+
+#[test]
+fn the_manual_counts_the_series_of_a_policy_and_a_circuit() {
+    let registry = resilience::Registry::new();
+    resilience::Policy::builder("plain").circuit("c").build_in(&registry).unwrap();
+    resilience::Policy::builder("retried").retry(resilience::Retry::new()).build_in(&registry).unwrap();
+    let text = resilience::telemetry::prometheus::scrape(&registry);
+    let [plain, retried, circuit] = ["plain", "retried", "c"].map(|name| text.matches(&format!("=\"{name}\"")).count());
+    let sentence = format!("A policy has {plain} series, or {retried} with a budget, and a circuit {circuit}.");
+    assert!(GUIDE.replace('\n', " ").contains(&sentence), "{sentence}");
 }
