@@ -71,7 +71,7 @@ impl<'a> HashedKey<'a> {
     /// `None` if the key is kept whole.
     pub fn digest(self) -> Option<Digest> {
         #[cfg(feature = "redis")]
-        let digest = || Some(Digest(sha1_smol::Sha1::from(self.whole).digest().bytes()));
+        let digest = || Some(Digest::of(self.whole));
         #[cfg(not(feature = "redis"))]
         let digest = || None;
         if self.whole.len() > LONGEST { digest() } else { None }
@@ -84,15 +84,16 @@ impl<'a> HashedKey<'a> {
     }
 }
 
-/// A hash of a long key on which all processes agree, as they do not on the one that shortens it.
+/// What a fleet stores in place of a key, which may be a secret. All processes agree on it, as they do not on the hash that
+/// shortens a key.
 #[derive(Clone, Copy)]
-pub(crate) struct Digest([u8; 20]);
+#[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only a fleet reads it"))]
+pub(crate) struct Digest(pub [u8; 20]);
 
+#[cfg(feature = "redis")]
 impl Digest {
-    /// The shortened key, with this in place of its own hash.
-    pub fn spell(self, shortened: &str) -> String {
-        let start = shortened.trim_end_matches(|c| c != '#');
-        self.0.iter().fold(start.to_owned(), |text, byte| text + &format!("{byte:02x}"))
+    pub fn of(key: &str) -> Self {
+        Self(sha1_smol::Sha1::from(key).digest().bytes())
     }
 }
 

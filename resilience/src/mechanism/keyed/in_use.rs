@@ -19,6 +19,7 @@ pub(super) struct InUse<S> {
 
 pub(crate) struct ListedKey<S> {
     entry: Arc<KeyEntry<S>>,
+    /// Only for a long key, of which the entry has just the start.
     digest: Option<Digest>,
 }
 
@@ -41,9 +42,9 @@ impl<S> InUse<S> {
 }
 
 impl<S> ListedKey<S> {
-    /// The key as every instance spells it.
-    pub fn text(&self) -> String {
-        self.digest.map_or_else(|| self.entry.key.to_string(), |digest| digest.spell(&self.entry.key))
+    #[cfg(feature = "redis")]
+    pub fn digest(&self) -> Digest {
+        self.digest.unwrap_or_else(|| Digest::of(&self.entry.key))
     }
 
     /// The same for two listings of one state.

@@ -179,12 +179,12 @@ impl StateLink for CircuitLink {
     type State = CircuitBreaker;
 
     fn new(circuit: Subject<CircuitBreaker>, of_name: Option<&Self>, instance: &Instance) -> Self {
-        let key = circuit.key.as_ref().map(ListedKey::text);
+        let key = circuit.key.as_ref().map(ListedKey::digest);
         let name_stamp: Arc<AtomicU64> = of_name.map(|link| link.name_stamp.clone()).unwrap_or_default();
         let since_order = FleetPhase { epoch: name_stamp.load(Ordering::SeqCst), ..FleetPhase::default() };
         Self {
             // The same member each time that a key wakes, or its last report would be a second vote.
-            line: Line::new(&instance.prefix, "circuit", &circuit.keyed.name, key.as_deref(), instance.member),
+            line: Line::new(&instance.prefix, "circuit", &circuit.keyed.name, key, instance.member),
             pace: Pace::new(key.is_some(), clock::now()),
             sent: None,
             phase: circuit.wake().unwrap_or(since_order),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use redis::aio::ConnectionLike;
 use redis::{RedisResult, Script, ToRedisArgs, Value};
 
+use crate::base::key::Digest;
 use crate::runtime::clock::{self, millis};
 
 /// The time between the exchanges of a busy state. News takes two of them to get from one instance to another.
@@ -49,11 +50,14 @@ pub(super) fn new_member() -> u64 {
 }
 
 impl Line {
-    pub fn new(prefix: &str, kind: &str, name: &str, key: Option<&str>, member: u64) -> Self {
-        let tag = key.map(|key| sha1_smol::Sha1::from(key).digest().bytes()[0] % TAGS);
+    pub fn new(prefix: &str, kind: &str, name: &str, key: Option<Digest>, member: u64) -> Self {
+        let tag = key.map(|Digest(bytes)| bytes[0] % TAGS);
         let hash = match key.zip(tag) {
-            // The tag comes before any brace of the user's, and the length tells the name from the key.
-            Some((key, tag)) => format!("{prefix}:v{VERSION}:key-{kind}:{{{tag}}}:{}:{name}:{key}", name.len()),
+            Some((Digest(bytes), tag)) => {
+                let key = bytes.map(|byte| format!("{byte:02x}")).concat();
+                // The tag comes before any brace in the name.
+                format!("{prefix}:v{VERSION}:key-{kind}:{{{tag}}}:{name}:{key}")
+            }
             None => format!("{prefix}:v{VERSION}:{kind}:{name}"),
         };
         Self { place: Arc::new(Place { hash, tag, member }), serial: 0 }

@@ -150,10 +150,10 @@ impl StateLink for QuotaLink {
         if of_name.is_some_and(|name| !name.is_in_sync()) {
             limit.go_alone();
         }
-        let (now, key) = (clock::now(), limit.key.as_ref().map(ListedKey::text));
+        let (now, key) = (clock::now(), limit.key.as_ref().map(ListedKey::digest));
         Self {
             // A member of its own, since its running total starts afresh.
-            line: Line::new(&instance.prefix, "quota", &limit.keyed.name, key.as_deref(), new_member()),
+            line: Line::new(&instance.prefix, "quota", &limit.keyed.name, key, new_member()),
             limit,
             instances: instance.expected,
             demand: 0.0,

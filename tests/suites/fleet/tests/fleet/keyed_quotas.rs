@@ -197,21 +197,22 @@ async fn any_text_is_a_key_of_its_own_and_every_instance_spells_it_alike_on_a_cl
     assert!(stored.iter().all(|hashes| !hashes.is_empty()));
     let stored = stored.concat();
     assert_eq!(stored.len(), keys.len());
-    // The digest is what `sha1sum` gives, so other processes agree on it.
-    let first_long = "k".repeat(36) + "#231ab41784c5809e26be2fc14acb2c65471b09e1";
-    for key in odd.into_iter().chain([first_long.as_str()]) {
-        assert!(stored.iter().any(|hash| hash.ends_with(&format!("}}:3:api:{key}"))), "{key:?}");
-    }
+    // A key may be a secret, so only its digest is stored. That is what `sha1sum` gives, here for "a:b" and a long key.
+    let digests: Vec<&str> = stored.iter().map(|hash| hash.split_once("}:api:").unwrap().1).collect();
+    assert!(digests.iter().all(|digest| digest.len() == 40 && digest.bytes().all(|byte| byte.is_ascii_hexdigit())));
+    assert!(digests.contains(&"dcea6d9ccd3d20ba1549f6d9b5dde60742158882"));
+    assert!(digests.contains(&"231ab41784c5809e26be2fc14acb2c65471b09e1"));
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
 async fn a_hash_that_holds_something_else_spoils_no_other_key_of_its_batch() {
     let server = Server::start();
-    for (tag, key) in (0..16).flat_map(|tag| [(tag, "t0"), (tag, "t1")]) {
-        let hash = format!("test:v1:key-quota:{{{tag}}}:3:api:{key}");
-        server.query::<()>(&if key == "t0" { vec!["SET", &hash, "text"] } else { vec!["HSET", &hash, "state", "{"] });
-    }
+    let hash = |tag, digest| format!("test:v1:key-quota:{{{tag}}}:api:{digest}");
+    let [t0, t1] =
+        [hash(5, "f503ccbc3d52af6e56a47a212e2cde219f9f9d70"), hash(5, "e5353879bd69bfddcb465dad176ff52db8319d6f")];
+    server.query::<()>(&["SET", &t0, "text"]);
+    server.query::<()>(&["HSET", &t1, "state", "{"]);
     let fleet = Instance::fleet(&server, 1, &quota("rate = 10")).await;
     for tenant in 0..200 {
         assert_eq!(fleet[0].call(&format!("t{tenant}"), Ok(())).await, Ok(()));
