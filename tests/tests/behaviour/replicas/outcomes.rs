@@ -115,7 +115,7 @@ fn blocking_calls_go_elsewhere_and_credit_both() {
     let service = Service::in_order("ab");
     let request = || if *service.replicas.pick()? == 'a' { Err(TRANSIENT) } else { Ok(()) };
     let retry = Retry::new().delay(ms(0));
-    retry.clone().blocking(request).call().unwrap();
+    retry.blocking(request).call().unwrap();
     service.policy(|policy| policy.retry(retry)).blocking(request).call().unwrap();
     assert_eq!(["a", "b"].map(|name| service.counts(name)), [[2, 2, 0], [2, 0, 0]]);
 }
