@@ -6,7 +6,7 @@ use crate::contender::Contender;
 use crate::timing::{MODES, Times};
 use crate::work::Work;
 
-const CHARTED: [&str; 3] = ["card", "full", "closed circuit"];
+const CHARTED: [&str; 3] = ["standard stack", "full", "closed circuit"];
 const LABELS: f64 = 150.0;
 const COLUMN: f64 = 170.0;
 const LONGEST_BAR: f64 = 120.0;

@@ -53,21 +53,31 @@ type Define = fn(PolicyBuilder) -> PolicyBuilder;
 
 const SCENARIOS: &[(&str, Shape, Define)] = &[
     ("no policy", Shape::Unprotected, |policy| policy),
-    ("card", Shape::Call(0.0), card),
-    ("card, 1% failures", Shape::Call(0.01), card),
-    ("card, 50% failures", Shape::Call(0.5), card),
-    ("card, open circuit", Shape::Call(1.0), |policy| card(policy).circuit(Circuit::new().failure_ratio(0.5))),
-    ("card, queueing for 8 slots", Shape::Call(0.0), |policy| card(policy).bulkhead(slots(FEW_SLOTS).queue(1_000))),
+    ("standard stack", Shape::Call(0.0), standard),
+    ("standard stack, 1% failures", Shape::Call(0.01), standard),
+    ("standard stack, 50% failures", Shape::Call(0.5), standard),
+    ("standard stack, open circuit", Shape::Call(1.0), |policy| {
+        standard(policy).circuit(Circuit::new().failure_ratio(0.5))
+    }),
+    ("standard stack, queueing for 8 slots", Shape::Call(0.0), |policy| {
+        standard(policy).bulkhead(slots(FEW_SLOTS).queue(1_000))
+    }),
     ("tokio, queueing for 8 permits", Shape::Semaphore, |policy| policy),
-    ("card, full queue", Shape::Call(0.0), |policy| card(policy).bulkhead(slots(FEW_SLOTS).queue(8))),
-    ("card, 1,000 keys", Shape::Keyed(1_000), card),
-    ("card, 10,000 keys", Shape::Keyed(10_000), card),
-    ("card, stream of one item", Shape::Stream(1), card),
-    ("card, stream of 100 items", Shape::Stream(100), card),
-    ("card, `slow_after`", Shape::Call(0.0), |policy| card(policy).circuit(Circuit::new().slow_after(TIMEOUT))),
-    ("card, `window_calls`", Shape::Call(0.0), |policy| card(policy).circuit(Circuit::new().window_calls(100))),
-    ("card, `adaptive`", Shape::Call(0.0), |policy| card(policy).bulkhead(Bulkhead::new().adaptive(true))),
-    ("full", Shape::Call(0.0), |policy| card(policy).timeout(TIMEOUT).deadline(DEADLINE)),
+    ("standard stack, full queue", Shape::Call(0.0), |policy| standard(policy).bulkhead(slots(FEW_SLOTS).queue(8))),
+    ("standard stack, 1,000 keys", Shape::Keyed(1_000), standard),
+    ("standard stack, 10,000 keys", Shape::Keyed(10_000), standard),
+    ("standard stack, stream of one item", Shape::Stream(1), standard),
+    ("standard stack, stream of 100 items", Shape::Stream(100), standard),
+    ("standard stack, `slow_after`", Shape::Call(0.0), |policy| {
+        standard(policy).circuit(Circuit::new().slow_after(TIMEOUT))
+    }),
+    ("standard stack, `window_calls`", Shape::Call(0.0), |policy| {
+        standard(policy).circuit(Circuit::new().window_calls(100))
+    }),
+    ("standard stack, `adaptive`", Shape::Call(0.0), |policy| {
+        standard(policy).bulkhead(Bulkhead::new().adaptive(true))
+    }),
+    ("full", Shape::Call(0.0), |policy| standard(policy).timeout(TIMEOUT).deadline(DEADLINE)),
     ("hedge", Shape::Hedged, |policy| policy.hedge(Hedge::new().after(TIMEOUT))),
     ("hedge, learned", Shape::LearnedHedge, |policy| policy.hedge(Hedge::new())),
     ("rate limit", Shape::Call(0.0), |policy| policy.rate_limit(RateLimit::new().rate(RATE))),
@@ -75,7 +85,7 @@ const SCENARIOS: &[(&str, Shape, Define)] = &[
 ];
 
 /// Retries don't wait, the circuit stays closed and every task gets a slot, so that only our own work is timed.
-fn card(policy: PolicyBuilder) -> PolicyBuilder {
+fn standard(policy: PolicyBuilder) -> PolicyBuilder {
     let circuit = Circuit::new().failure_ratio(1.0).min_calls(100);
     policy.retry(Retry::new().delay(Duration::ZERO)).circuit(circuit).bulkhead(slots(1_000))
 }

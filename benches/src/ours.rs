@@ -36,8 +36,8 @@ impl From<Rejection> for Error {
     }
 }
 
-pub fn card() -> Vec<Contender> {
-    both(card_call, card_policy("card"))
+pub fn standard() -> Vec<Contender> {
+    both(standard_call, standard_policy("standard"))
 }
 
 pub fn full() -> Vec<Contender> {
@@ -51,7 +51,7 @@ pub fn full() -> Vec<Contender> {
     async fn call(request: Request) -> Result<u32, Error> {
         serve(request).await
     }
-    both(call, card_policy("full").timeout(TIMEOUT).deadline(DEADLINE))
+    both(call, standard_policy("full").timeout(TIMEOUT).deadline(DEADLINE))
 }
 
 pub fn closed_circuit() -> Vec<Contender> {
@@ -88,7 +88,7 @@ pub fn blocking() -> Vec<Contender> {
     fn call(request: Request) -> Result<u32, Error> {
         serve_at_once(request)
     }
-    let policy = build(card_policy("blocking"));
+    let policy = build(standard_policy("blocking"));
     vec![
         Contender::new("attribute", |request| async move { call(request) }),
         Contender::new(
@@ -99,7 +99,10 @@ pub fn blocking() -> Vec<Contender> {
 }
 
 pub fn async_twins() -> Vec<Contender> {
-    vec![Contender::new("async attribute", card_call), through_builder("async builder", card_policy("async_twin"))]
+    vec![
+        Contender::new("async attribute", standard_call),
+        through_builder("async builder", standard_policy("async_twin")),
+    ]
 }
 
 pub fn bulkhead() -> Vec<Contender> {
@@ -143,16 +146,16 @@ pub fn keyed_attribute() -> Vec<Contender> {
 }
 
 pub fn keyed_builder() -> Vec<Contender> {
-    let policy = build(card_policy("keyed"));
+    let policy = build(standard_policy("keyed"));
     over_known_keys(move |tenant, request| policy.run(move || serve::<Error>(request)).key(tenant))
 }
 
 pub fn unkeyed_attribute() -> Vec<Contender> {
-    vec![Contender::new("no key", card_call)]
+    vec![Contender::new("no key", standard_call)]
 }
 
 pub fn unkeyed_builder() -> Vec<Contender> {
-    vec![through_builder("no key", card_policy("unkeyed"))]
+    vec![through_builder("no key", standard_policy("unkeyed"))]
 }
 
 pub fn replicas() -> Vec<Contender> {
@@ -169,33 +172,33 @@ pub fn replicas() -> Vec<Contender> {
 }
 
 pub fn no_pick() -> Vec<Contender> {
-    vec![Contender::new("no pick", card_call)]
+    vec![Contender::new("no pick", standard_call)]
 }
 
-pub fn tower_card() -> Vec<Contender> {
-    through_layer(card_policy("tower_card"))
+pub fn tower_standard() -> Vec<Contender> {
+    through_layer(standard_policy("tower_standard"))
 }
 
 pub fn tower_full() -> Vec<Contender> {
-    through_layer(card_policy("tower_full").timeout(TIMEOUT).deadline(DEADLINE))
+    through_layer(standard_policy("tower_full").timeout(TIMEOUT).deadline(DEADLINE))
 }
 
 pub fn tower_circuit() -> Vec<Contender> {
     through_layer(Policy::builder("tower_circuit").circuit(Circuit::new()))
 }
 
-/// The peer only retries, so the card does more than it is compared with.
+/// The peer only retries, so the standard stack does more than it is compared with.
 pub fn reqwest() -> Vec<Contender> {
     let retry = Policy::builder("reqwest_retry").retry(Retry::new().max(RETRIES));
     let with = |name, policy| client::with(name, PolicyMiddleware::new(build(policy).clone()));
-    vec![with("middleware", retry), with("middleware, card", card_policy("reqwest_card"))]
+    vec![with("middleware", retry), with("middleware, standard stack", standard_policy("reqwest_standard"))]
 }
 
 pub fn axum() -> Vec<Contender> {
     use resilience::axum::PolicyLayer;
-    let policy = build(card_policy("axum"));
+    let policy = build(standard_policy("axum"));
     vec![
-        server::with("layer, card", |router| router.layer(PolicyLayer::new(policy.clone()))),
+        server::with("layer, standard stack", |router| router.layer(PolicyLayer::new(policy.clone()))),
         server::with("layer, by route", |router| {
             router.layer(PolicyLayer::by_route().service("orders", policy.clone()))
         }),
@@ -205,8 +208,8 @@ pub fn axum() -> Vec<Contender> {
 pub fn grpc() -> Vec<Contender> {
     let with = |name, policy| channel::with(name, ChannelLayer::new(build(policy).clone()).layer(channel::InMemory));
     vec![
-        with("layer, card", card_policy("grpc_card")),
-        with("layer, full", card_policy("grpc_full").timeout(TIMEOUT).deadline(DEADLINE)),
+        with("layer, standard stack", standard_policy("grpc_standard")),
+        with("layer, full", standard_policy("grpc_full").timeout(TIMEOUT).deadline(DEADLINE)),
     ]
 }
 
@@ -215,9 +218,9 @@ pub fn lone_circuit() -> Contender {
     through_builder("lone circuit", Policy::builder("lone_circuit").circuit(Circuit::new()))
 }
 
-/// The card, with a key for each request id.
+/// The standard stack, with a key for each request id.
 pub fn new_key_each_call() -> Contender {
-    let policy = build(card_policy("new_keys"));
+    let policy = build(standard_policy("new_keys"));
     Contender::new("new keys", move |request: Request| async move {
         let tenant = tenant_name(request.id);
         policy.run(|| serve::<Error>(request)).key(tenant.as_str()).await
@@ -225,11 +228,11 @@ pub fn new_key_each_call() -> Contender {
 }
 
 #[resilient(retry(max = RETRIES), circuit, bulkhead(concurrency = CONCURRENCY))]
-async fn card_call(request: Request) -> Result<u32, Error> {
+async fn standard_call(request: Request) -> Result<u32, Error> {
     serve(request).await
 }
 
-fn card_policy(name: &'static str) -> PolicyBuilder {
+fn standard_policy(name: &'static str) -> PolicyBuilder {
     Policy::builder(name)
         .retry(Retry::new().max(RETRIES))
         .circuit(Circuit::new())

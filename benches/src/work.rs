@@ -52,8 +52,10 @@ impl Work {
 pub const WORKS: &[Work] = &[
     Work::new("none", Vec::new, || vec![Contender::new("unprotected", serve::<Unavailable>)]),
     // Retry, circuit and bulkhead.
-    Work::new("card", ours::card, || vec![seatbelt::card(), resilient::card(), tower_resilience::card()]),
-    // The card, a timeout and a deadline.
+    Work::new("standard stack", ours::standard, || {
+        vec![seatbelt::standard(), resilient::standard(), tower_resilience::standard()]
+    }),
+    // The standard stack, a timeout and a deadline.
     Work::new("full", ours::full, || vec![seatbelt::full(), resilient::full(), tower_resilience::full()]),
     Work::new("closed circuit", ours::closed_circuit, || vec![failsafe::closed_circuit(), seatbelt::closed_circuit()])
         .growth(memory::circuit_growth),
@@ -65,13 +67,15 @@ pub const WORKS: &[Work] = &[
     Work::new("timeout", ours::timeout, || vec![tokio::timeout()]),
     Work::new("rate limit", ours::rate_limit, || vec![governor::rate_limit(RATE)]),
     Work::new("low rate limit", ours::low_rate_limit, || vec![governor::rate_limit(LOW_RATE)]),
-    // The card, with a key that it has seen before.
+    // The standard stack, with a key that it has seen before.
     Work::new("keyed attribute", ours::keyed_attribute, ours::unkeyed_attribute).against("no key"),
     Work::new("keyed builder", ours::keyed_builder, ours::unkeyed_builder).against("no key").growth(memory::key_growth),
-    // The card, whose body picks one.
+    // The standard stack, whose body picks one.
     Work::new("replicas", ours::replicas, ours::no_pick).against("no pick"),
     // As tower services, each of which is cloned once for each thread.
-    Work::new("tower card", ours::tower_card, || vec![seatbelt::tower_card(), tower_resilience::card()]),
+    Work::new("tower standard stack", ours::tower_standard, || {
+        vec![seatbelt::tower_standard(), tower_resilience::standard()]
+    }),
     Work::new("tower full", ours::tower_full, || vec![seatbelt::tower_full(), tower_resilience::full()]),
     Work::new("tower circuit", ours::tower_circuit, || {
         vec![seatbelt::tower_circuit(), tower_resilience::closed_circuit()]

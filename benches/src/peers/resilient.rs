@@ -11,18 +11,18 @@ use crate::work::{CONCURRENCY, DEADLINE, RETRIES, TIMEOUT};
 
 const NAME: &str = "resilient";
 
-pub fn card() -> Contender {
-    let pipeline = leak(card_pipeline());
+pub fn standard() -> Contender {
+    let pipeline = leak(standard_pipeline());
     Contender::new(NAME, move |request| pipeline.run(move || serve::<Unavailable>(request)))
 }
 
 pub fn full() -> Contender {
-    let pipeline = leak(card_pipeline().with_timeout(TimeoutPolicy::default().with_timeout(TIMEOUT)));
+    let pipeline = leak(standard_pipeline().with_timeout(TimeoutPolicy::default().with_timeout(TIMEOUT)));
     // Its own `max_duration` cuts no attempt short, so the deadline is tokio's.
     Contender::new(NAME, move |request| within(DEADLINE, move || pipeline.run(move || serve(request))))
 }
 
-fn card_pipeline() -> Pipeline {
+fn standard_pipeline() -> Pipeline {
     Pipeline::new()
         .with_retry(RetryPolicy::default().with_max_retries(RETRIES as usize))
         .with_circuit_breaker(BreakerPolicy::default())

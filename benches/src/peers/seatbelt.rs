@@ -24,14 +24,14 @@ type Context = ResilienceContext<Request, Outcome>;
 trait Stack: Service<Request, Out = Outcome> + 'static {}
 impl<S: Service<Request, Out = Outcome> + 'static> Stack for S {}
 
-pub fn card() -> Contender {
-    contender(card_around(&context(), Bulkhead::new(Execute::new(serve))))
+pub fn standard() -> Contender {
+    contender(standard_around(&context(), Bulkhead::new(Execute::new(serve))))
 }
 
 pub fn full() -> Contender {
     let context = &context();
     let inner = Bulkhead::new(timeout(context, TIMEOUT, Execute::new(serve)));
-    contender(timeout(context, DEADLINE, card_around(context, inner)))
+    contender(timeout(context, DEADLINE, standard_around(context, inner)))
 }
 
 pub fn closed_circuit() -> Contender {
@@ -40,16 +40,16 @@ pub fn closed_circuit() -> Contender {
 
 // The slot is taken in the body. tower's `ConcurrencyLimit` would panic, as `Retry` calls a clone that is not ready.
 
-pub fn tower_card() -> Contender {
+pub fn tower_standard() -> Contender {
     let slots = slots();
     let inner = service_fn(move |request| in_slot(slots, move || serve(request)));
-    Contender::new("seatbelt", PerThread(card_around(&context(), inner)))
+    Contender::new("seatbelt", PerThread(standard_around(&context(), inner)))
 }
 
 pub fn tower_full() -> Contender {
     let (context, slots) = (&context(), slots());
     let inner = timeout(context, TIMEOUT, service_fn(move |request| in_slot(slots, move || serve(request))));
-    Contender::new("seatbelt", PerThread(timeout(context, DEADLINE, card_around(context, inner))))
+    Contender::new("seatbelt", PerThread(timeout(context, DEADLINE, standard_around(context, inner))))
 }
 
 pub fn tower_circuit() -> Contender {
@@ -73,7 +73,7 @@ fn context() -> Context {
     context
 }
 
-fn card_around<S>(context: &Context, bulkhead: S) -> Retry<Request, Outcome, Breaker<Request, Outcome, S>> {
+fn standard_around<S>(context: &Context, bulkhead: S) -> Retry<Request, Outcome, Breaker<Request, Outcome, S>> {
     Retry::layer("retry", context)
         .max_retry_attempts(RETRIES)
         .clone_input()

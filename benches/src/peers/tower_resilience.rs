@@ -15,7 +15,7 @@ use crate::work::{CONCURRENCY, DEADLINE, RETRIES, TIMEOUT};
 
 const NAME: &str = "tower-resilience";
 
-pub fn card() -> Contender {
+pub fn standard() -> Contender {
     let stack = ServiceBuilder::new().layer(retry()).layer(circuit()).layer(bulkhead());
     Contender::new(NAME, PerThread(stack.service(service_fn(serve::<Unavailable>))))
 }
