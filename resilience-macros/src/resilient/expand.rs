@@ -80,8 +80,10 @@ impl Expansion<'_> {
         let (tokens, given_priority) = (self.options.cost.iter(), self.options.priority.iter());
         let path = self.path(Span::call_site());
         let fallback = self.options.fallback.as_ref().map(|_| quote!(#call.set_fallback();));
+        let is_light = self.options.key.is_none() && self.options.cost.is_none() && !self.options.can_hedge();
+        let into_full = (!is_light).then(|| quote!(.into_full()));
         quote! {
-            let mut #call = #site;
+            let mut #call = #site #into_full;
             #(#key)*
             #(#call.set_cost({ let #cost: ::core::primitive::u32 = #tokens; #cost });)*
             #(#call.set_priority({ let #priority: #path::Priority = #given_priority; #priority });)*

@@ -311,9 +311,15 @@ impl Events {
     /// Emits one of the events of a single call, without even making it if nobody would see it.
     #[inline]
     pub fn emit_with(&self, event: impl FnOnce() -> Event) {
-        if self.heard.load(Ordering::Relaxed) || LevelFilter::current() >= LevelFilter::DEBUG {
+        if self.is_heard() {
             self.emit(&event());
         }
+    }
+
+    /// Whether anybody would see the events of a single call.
+    #[inline]
+    pub fn is_heard(&self) -> bool {
+        self.heard.load(Ordering::Relaxed) || LevelFilter::current() >= LevelFilter::DEBUG
     }
 
     /// Never call this under a lock.

@@ -27,66 +27,50 @@ pub(super) enum Blocked {
 }
 
 impl Call {
-    /// Takes the attempt as far as it can go without waiting. `Ok` means that its body may run.
+    /// Takes an attempt that is not yet running as far as it can go without waiting. `Ok` means that its body may run.
     #[inline(always)]
     pub(super) fn admit(&mut self, waker: &Waker) -> Result<(), Blocked> {
-        match self.attempt.state {
-            State::New => {
-                let needs_clock = self.plan().needs_clock || self.params.deadline.is_some();
-                let now = if needs_clock { Some(self.begin()?) } else { None };
-                self.take_permits(Some(waker))?;
-                self.start(now)
-            }
-            State::Running(_) => Ok(()),
-            _ => self.resume(waker),
+        if !matches!(self.attempt.state, State::New) {
+            return self.resume(waker);
         }
+        let needs_clock = self.plan().needs_clock || self.params.deadline.is_some();
+        let now = if needs_clock { Some(self.begin()?) } else { None };
+        if !self.take_free_permits() {
+            self.take_permits(Some(waker))?;
+        } else if now.is_none() {
+            self.attempt.state = State::Running(Timing::default());
+            return Ok(());
+        }
+        self.start(now)
     }
 
     /// Starts the clocks of the whole call.
+    pub(super) fn start_clocks(&mut self, now: Time) {
+        self.history.began = self.plan().policy_state.latency.get().map(|_| now);
+        self.end_by(now.after(self.plan().policy.deadline));
+    }
+
     fn begin(&mut self) -> Result<Time, Blocked> {
         let now = clock::now();
-        self.history.began = self.plan().policy_state.latency.get().map(|_| now);
+        self.start_clocks(now);
         if self.params.is_past_deadline(now) {
             return Err(self.refuse(DeadlineExceeded, None));
         }
-        self.end_by(now.after(self.plan().policy.deadline));
         if self.plan().undefined.is_some() { Err(self.refuse(UnknownPolicy, None)) } else { Ok(now) }
     }
 
     /// Takes, in order, each permit that the attempt lacks. Given a waker, it may join a queue.
-    ///
-    /// Each step first tries a way that takes no lock. A nested call cannot, since it may be able to share the ticket
-    /// or borrow the slot of the attempt around it.
-    #[inline(always)]
+    #[cold]
+    #[inline(never)]
     pub(super) fn take_permits(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
-        let may_be_nested = context::is_in_use();
-        if may_be_nested {
+        if context::is_in_use() {
             self.inherit_priority();
         }
-        if let Some(circuit) = self.params.circuit() {
-            match circuit.admit_if_clear() {
-                Some(ticket) if self.attempt.permits.ticket.is_none() && !may_be_nested => {
-                    self.attempt.permits.ticket = Some(ticket);
-                }
-                _ => self.take_ticket(waker)?,
-            }
-        }
-        if let Some(limit) = self.params.rate_limit().filter(|_| self.attempt.permits.notes.tokens_used.is_none()) {
-            if !limit.take_batched(self.params.cost) {
-                self.take_tokens(waker)?;
-            }
-            self.attempt.permits.notes.tokens_used = Some(self.params.cost);
-        }
-        if let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_none()) {
-            match if may_be_nested { None } else { bulkhead.take_parked(Stripe::current()) } {
-                Some(slot) => self.attempt.permits.slot = Some(slot),
-                None => self.take_slot(waker)?,
-            }
-        }
-        Ok(())
+        self.take_ticket(waker)?;
+        self.take_tokens(waker)?;
+        self.take_slot(waker)
     }
 
-    #[inline(never)]
     pub(super) fn take_ticket(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
         if self.attempt.permits.ticket.is_some_and(|ticket| circuit.honours(ticket)) {
@@ -100,32 +84,37 @@ impl Call {
         if self.attempt.permits.ticket.is_some() {
             return Ok(());
         }
-        let now = clock::now();
         let patient = waker.filter(|_| self.plan().policy.patience.is_some());
-        if let Some(admitted) = patient.and_then(|waker| self.take_ticket_patiently(waker, now)) {
+        if let Some(admitted) = patient.and_then(|waker| self.take_ticket_patiently(waker, clock::now())) {
             return admitted;
         }
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
-        let ticket = circuit.admit(self.history.has_probed, now);
+        let ticket = circuit.admit(self.history.has_probed, circuit.now());
         self.attempt.permits.ticket = ticket.ok();
         ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, Some(retry_after)))
     }
 
-    #[inline(never)]
     fn take_tokens(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
-        let Some(limit) = self.params.rate_limit() else { return Ok(()) };
+        let notes = self.attempt.permits.notes;
+        let Some(limit) = self.params.rate_limit().filter(|_| notes.tokens_used.is_none()) else { return Ok(()) };
         match limit.take(self.params.cost, self.standing(), || self.params.last_moment(), waker) {
-            Tokens::Taken => Ok(()),
+            Tokens::Taken => {
+                self.attempt.permits.notes.tokens_used = Some(self.params.cost);
+                Ok(())
+            }
             Tokens::Queued { id, max_wait, due } => Err(self.queue_for(WaitOn::Tokens(id, due), max_wait)),
             Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
             Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
     }
 
-    #[inline(never)]
     fn take_slot(&mut self, waker: Option<&Waker>) -> Result<(), Blocked> {
-        let Some(bulkhead) = self.params.bulkhead() else { return Ok(()) };
-        let acquired = bulkhead.acquire(context::lender(StateId::of(bulkhead)), self.caller(), waker);
+        let Some(bulkhead) = self.params.bulkhead().filter(|_| self.attempt.permits.slot.is_none()) else {
+            return Ok(());
+        };
+        let lender = context::lender(StateId::of(bulkhead));
+        let parked = lender.is_none().then(|| bulkhead.take_parked(Stripe::current())).flatten();
+        let acquired = parked.map_or_else(|| bulkhead.acquire(lender, self.caller(), waker), Acquired::Slot);
         if !matches!(acquired, Acquired::Slot(_)) {
             // The attempts that hold the slots may have stalled.
             self.lazy_alarms().ring_due(clock::soon());
@@ -170,18 +159,13 @@ impl Call {
     }
 
     /// Starts the attempt, and its clock if anything reads that. `now` is the time, if it is known.
-    #[inline(always)]
+    #[inline(never)]
     fn start(&mut self, now: Option<Time>) -> Result<(), Blocked> {
         let permits = &self.attempt.permits;
-        let is_timed = permits.ticket.is_some_and(Ticket::is_timed) || permits.slot == Some(Slot::MEASURED);
-        if now.is_some() || is_timed || self.first_item().is_some() {
-            return self.start_timed(now);
+        if now.is_none() && !permits.ticket.is_some_and(Ticket::is_timed) && permits.slot != Some(Slot::MEASURED) {
+            self.attempt.state = State::Running(Timing::default());
+            return Ok(());
         }
-        self.attempt.state = State::Running(Timing::default());
-        Ok(())
-    }
-
-    fn start_timed(&mut self, now: Option<Time>) -> Result<(), Blocked> {
         // Admitting a probe has run the listeners, whose time is not the body's.
         let now = now.filter(|_| !self.attempt.permits.ticket.is_some_and(Ticket::is_probe)).unwrap_or_else(clock::now);
         if self.plan().hedge.is_some() {
@@ -205,6 +189,7 @@ impl Call {
     }
 
     /// Goes on with an attempt that has had to wait.
+    #[cold]
     #[inline(never)]
     fn resume(&mut self, waker: &Waker) -> Result<(), Blocked> {
         let now = clock::now();

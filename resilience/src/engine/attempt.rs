@@ -132,20 +132,14 @@ impl Attempt {
     }
 
     /// Tells the circuit how it went, unless the ticket has been handed in already.
+    #[inline]
     pub fn hand_in_ticket(&mut self, params: &Params, health: Health) {
-        self.hand_in_ticket_by(params, health, clock::soon);
-    }
-
-    /// `soon` gives [`clock::soon`], which the caller may have read already.
-    #[inline(always)]
-    pub fn hand_in_ticket_by(&mut self, params: &Params, health: Health, soon: impl FnOnce() -> Time) {
-        let (Some(ticket), Some(circuit)) = (self.permits.ticket.take(), params.circuit()) else { return };
-        let plain_success = health.is_answer() && !ticket.is_timed();
-        if !(plain_success && circuit.count_success(ticket, Stripe::current(), soon())) {
+        if let Some(ticket) = self.permits.ticket.take() {
             self.report(params, ticket, health, health != Health::Unknown);
         }
     }
 
+    #[cold]
     #[inline(never)]
     pub fn report(&self, params: &Params, ticket: Ticket, health: Health, may_be_slow: bool) {
         let Some(circuit) = params.circuit() else { return };
@@ -154,6 +148,9 @@ impl Attempt {
         let Timing { started, times_out } = self.timing();
         let timed_out_from = started.filter(|_| times_out.is_some_and(|times_out| clock::now() >= times_out));
         let is_repeat = self.number > 1 && !ticket.is_per_call();
+        if health.is_answer() && !timed && circuit.count_success(ticket, Stripe::current(), clock::soon()) {
+            return;
+        }
         circuit.record(ticket, Sample { health, slow, is_repeat, timed_out_from }, Stripe::current(), clock::now);
     }
 
@@ -164,7 +161,7 @@ impl Attempt {
     }
 
     /// Settles the tokens and frees the slot. `overloaded` is what it showed of the dependency, if it showed anything.
-    #[inline(always)]
+    #[cold]
     pub fn release(&mut self, params: &Params, overloaded: Option<bool>) {
         if let Some(used) = self.permits.notes.tokens_used.take() {
             let used = if self.has_started() { used } else { 0 };

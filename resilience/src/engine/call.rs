@@ -7,8 +7,8 @@ use super::context::{self, Frame, StateId};
 use super::decide::Repeat;
 use super::explain::Waited;
 use super::picks::Picks;
-use super::plan::{Binding, KeyStates, Plan};
-use super::plan_cell::{PlanCell, PlanRef};
+use super::plan::{Binding, KeyStates, Plan, States};
+use super::plan_cell::PlanRef;
 use crate::base::classify::FailureKind;
 use crate::base::event::Event;
 use crate::base::priority::Priority;
@@ -19,6 +19,7 @@ use crate::mechanism::counters::Counter;
 use crate::mechanism::rate_limit::RateLimiter;
 use crate::mechanism::retry::KeyTag;
 use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::seldom::Seldom;
 
 /// One call under a policy. Dropping it releases its attempt's permits, so it is declared to outlive the body's future.
 pub struct Call {
@@ -33,16 +34,46 @@ pub struct Call {
 pub(super) struct Params {
     pub plan: PlanRef,
     /// `None` without a key.
-    keyed: Option<KeyStates>,
+    keyed: Seldom<KeyStates>,
     pub deadline: Option<Time>,
     /// The tokens that each attempt takes.
     pub cost: u32,
+    pub terms: Terms,
+    /// A success does not end the call, since the rest of its result is still to come.
+    pub streaming: Option<Rest>,
+}
+
+/// What the caller says of a call.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
     repeat: Repeat,
     /// An adapter would not send its request twice, so no call around it may either.
     is_unsafe: bool,
-    pub has_fallback: bool,
-    /// A success does not end the call, since the rest of its result is still to come.
-    pub streaming: Option<Rest>,
+    pub(super) has_fallback: bool,
+    /// Its own, or once it has been polled that of a call around it.
+    pub(super) priority: Option<Priority>,
+}
+
+impl Terms {
+    #[inline(always)]
+    pub(super) fn new(repeat: Repeat) -> Self {
+        Self { repeat, is_unsafe: false, has_fallback: false, priority: None }
+    }
+
+    /// Of several limits, the strictest holds.
+    #[cfg(any(feature = "http", feature = "tower"))]
+    #[inline]
+    pub fn limit_repeats(&mut self, repeat: Repeat) {
+        self.repeat = self.repeat.max(repeat);
+    }
+
+    /// Says that the request is not safe to send twice: neither by this call, nor by one around it.
+    #[cfg(any(feature = "reqwest", feature = "tower"))]
+    #[inline]
+    pub fn set_unsafe(&mut self) {
+        self.is_unsafe = true;
+        self.limit_repeats(Repeat::IfNotSent);
+    }
 }
 
 /// What a call keeps while the rest of its result arrives.
@@ -66,7 +97,7 @@ pub(super) struct History {
     /// When a hedge was last started or skipped.
     pub last_hedge: Option<Time>,
     /// The text of the latest error that another attempt has followed, or that telemetry is to have.
-    pub last_error: Option<LastError>,
+    pub last_error: Seldom<LastError>,
     /// That of the latest outcome.
     pub last_kind: Option<FailureKind>,
     /// Only if the caller has a span.
@@ -77,8 +108,6 @@ pub(super) struct History {
     pub may_have_sent: bool,
     /// The retries or hedges so far, with the retries that were held back.
     pub extra_attempts: u32,
-    /// Its own, or once it has been polled that of a call around it.
-    pub priority: Option<Priority>,
     /// It can no longer be a first-try success, and has been counted as such.
     pub left_fast_path: bool,
     /// The last attempt that ran was a failure.
@@ -112,36 +141,20 @@ pub(super) struct Cutoff {
     pub limit: RejectionKind,
 }
 
-impl PlanCell {
+#[cfg(any(test, feature = "http"))]
+impl super::PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
     #[inline(always)]
     pub fn call(&self) -> Call {
-        Call::on(self.current(), Repeat::Always)
-    }
-
-    /// As [`call`](Self::call), for a function or a closure, which is repeated only if the code has agreed to that.
-    #[inline(always)]
-    pub fn call_of_body(&self) -> Call {
-        let plan = self.current();
-        let repeat = plan.body_repeat;
-        Call::on(plan, repeat)
+        Call::on(self.current(), Terms::new(Repeat::Always))
     }
 }
 
 impl Call {
     /// Nothing may come between this and the call's place, or the compiler builds it aside and copies it there.
     #[inline(always)]
-    fn on(plan: PlanRef, repeat: Repeat) -> Self {
-        Self::new(Params {
-            plan,
-            keyed: None,
-            deadline: None,
-            cost: 1,
-            repeat,
-            is_unsafe: false,
-            has_fallback: false,
-            streaming: None,
-        })
+    pub(super) fn on(plan: PlanRef, terms: Terms) -> Self {
+        Self::new(Params { plan, keyed: Seldom::default(), deadline: None, cost: 1, terms, streaming: None })
     }
 
     #[inline(always)]
@@ -153,7 +166,7 @@ impl Call {
     #[inline]
     pub fn set_key(&mut self, key: &str) {
         if matches!(self.attempt.state, State::New) {
-            self.params.keyed = Some(self.params.plan.states_of(key));
+            *self.params.keyed = Some(self.params.plan.states_of(key));
         }
     }
 
@@ -168,7 +181,7 @@ impl Call {
     /// Says that the caller has a fallback.
     #[inline]
     pub fn set_fallback(&mut self) {
-        self.params.has_fallback = true;
+        self.params.terms.has_fallback = true;
     }
 
     /// Keeps the call going after a success, for a [`StreamGuard`](super::StreamGuard) to end.
@@ -187,8 +200,8 @@ impl Call {
     #[cfg(feature = "reqwest")]
     #[inline]
     pub(crate) fn set_replayable(&mut self, is_replayable: bool) {
-        let at_best = if self.params.is_unsafe { Repeat::IfNotSent } else { Repeat::Always };
-        self.params.repeat = if is_replayable { at_best } else { Repeat::Never };
+        let at_best = if self.params.terms.is_unsafe { Repeat::IfNotSent } else { Repeat::Always };
+        self.params.terms.repeat = if is_replayable { at_best } else { Repeat::Never };
     }
 
     /// Runs a hook, for which [`attempt`](super::attempt()) is the one that has just ended.
@@ -204,18 +217,10 @@ impl Call {
         self.params.plan.clone()
     }
 
-    /// Of several limits, the strictest holds.
+    #[cfg(feature = "http")]
     #[inline]
-    pub(crate) fn limit_repeats(&mut self, repeat: Repeat) {
-        self.params.repeat = self.params.repeat.max(repeat);
-    }
-
-    /// Says that the request is not safe to send twice: neither by this call, nor by one around it.
-    #[cfg(any(feature = "reqwest", feature = "tower"))]
-    #[inline]
-    pub(crate) fn set_unsafe(&mut self) {
-        self.params.is_unsafe = true;
-        self.limit_repeats(Repeat::IfNotSent);
+    pub(crate) fn terms(&mut self) -> &mut Terms {
+        &mut self.params.terms
     }
 
     /// While it is set, a timeout is neither counted nor retried.
@@ -230,19 +235,19 @@ impl Call {
     }
 
     /// Runs a piece of the attempt's body, which can meanwhile see the attempt, as can the calls nested in it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enter<R>(&mut self, times_out: Option<Time>, body: impl FnOnce() -> R) -> R {
-        if context::is_in_use() && !self.attempt.has_entered {
+        if !self.attempt.has_entered && context::is_in_use() {
             self.begin_nested();
         }
-        let Self { params, history, attempt, picks } = self;
+        let Self { params, attempt, picks, .. } = self;
         attempt.has_entered = true;
         let frame = Frame {
             attempt: Some(attempt.number),
             cutoff: clock::earliest(params.deadline, times_out),
             circuit: params.circuit().map(StateId::of),
             bulkhead: params.bulkhead().map(StateId::of),
-            priority: history.priority,
+            priority: params.terms.priority,
             vouches: params.plan.vouches,
             ends_here: true,
         };
@@ -266,11 +271,28 @@ impl Call {
 }
 
 impl Drop for Call {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if !self.attempt.is_done() {
             self.cancel();
         }
+    }
+}
+
+impl States for Params {
+    #[inline]
+    fn circuit(&self) -> Option<&CircuitBreaker> {
+        self.circuit()
+    }
+
+    #[inline]
+    fn rate_limit(&self) -> Option<&RateLimiter> {
+        self.rate_limit()
+    }
+
+    #[inline]
+    fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
+        self.bulkhead()
     }
 }
 
@@ -305,11 +327,11 @@ impl Params {
 
     /// The stricter of the caller's word and the policy's.
     pub fn repeat(&self) -> Repeat {
-        self.repeat.max(if self.plan.is_idempotent { Repeat::Always } else { Repeat::IfNotSent })
+        self.terms.repeat.max(if self.plan.is_idempotent { Repeat::Always } else { Repeat::IfNotSent })
     }
 
     pub fn is_unsafe(&self) -> bool {
-        self.is_unsafe || !self.plan.is_idempotent
+        self.terms.is_unsafe || !self.plan.is_idempotent
     }
 
     /// The deadline, unless `limit` comes sooner.

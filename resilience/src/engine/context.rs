@@ -32,7 +32,7 @@ pub(super) struct Frame {
 }
 
 /// What the body may change.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Notes {
     /// The name under which nested calls have borrowed the attempt's slot.
     pub lent_as: Option<LenderId>,
@@ -79,10 +79,12 @@ struct Top {
 }
 
 impl Top {
+    fn notes(&self) -> Notes {
+        Notes { lent_as: self.lent_as.get(), tokens_used: self.tokens_used.get(), nested: self.nested.get() }
+    }
+
     fn get(&self) -> Option<Entry> {
-        let notes =
-            Notes { lent_as: self.lent_as.get(), tokens_used: self.tokens_used.get(), nested: self.nested.get() };
-        self.is_in_use.get().then(|| Entry { frame: self.frame.get(), notes, task: self.task.get() })
+        self.is_in_use.get().then(|| Entry { frame: self.frame.get(), notes: self.notes(), task: self.task.get() })
     }
 
     #[inline(always)]
@@ -112,8 +114,8 @@ thread_local! {
     };
     /// It has no destructor, so that calls can still nest in those of other thread-locals.
     static BELOW: RefCell<ManuallyDrop<Vec<Entry>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
-    /// The number of an attempt whose outcome a hook is looking at, and the depth of the stack then.
-    static ENDED: Cell<Option<(u32, usize)>> = const { Cell::new(None) };
+    /// The number of an attempt whose outcome a hook is looking at, or 0, and the depth of the stack then.
+    static ENDED: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
     static FREES_BELOW: FreesBelow = const { FreesBelow };
 }
 
@@ -128,15 +130,21 @@ impl Drop for FreesBelow {
 /// Runs `code` with the frame on the stack, and copies the notes back, even if it panics.
 #[inline(always)]
 pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> R) -> R {
-    struct Entered<'a> {
-        notes: &'a mut Notes,
+    run_with(frame, *notes, |changed| *notes = changed, code)
+}
+
+/// As [`run_in`], but the notes go to `keep`, and only if they may have changed.
+#[inline(always)]
+pub(super) fn run_with<R>(frame: Frame, notes: Notes, keep: impl FnMut(Notes), code: impl FnOnce() -> R) -> R {
+    struct Entered<K: FnMut(Notes)> {
+        keep: K,
         is_nested: bool,
     }
-    impl Drop for Entered<'_> {
-        #[inline]
+    impl<K: FnMut(Notes)> Drop for Entered<K> {
+        #[inline(always)]
         fn drop(&mut self) {
             if self.is_nested || TOP.with(|top| top.is_changed.get()) {
-                pop(self.notes, self.is_nested);
+                (self.keep)(pop(self.is_nested));
             } else {
                 TOP.with(|top| top.is_in_use.set(false));
             }
@@ -148,8 +156,8 @@ pub(super) fn run_in<R>(frame: Frame, notes: &mut Notes, code: impl FnOnce() -> 
         push();
     }
     let task = task::try_id();
-    TOP.with(|top| top.set(Entry { frame, notes: *notes, task }, false));
-    let _entered = Entered { notes, is_nested };
+    TOP.with(|top| top.set(Entry { frame, notes, task }, false));
+    let _entered = Entered { keep, is_nested };
     code()
 }
 
@@ -159,16 +167,16 @@ pub(super) fn within<R>(cutoff: Option<Time>, code: impl FnOnce() -> R) -> R {
 }
 
 /// Runs a hook, for which [`attempt`] is that of the outcome that it is given.
-#[inline]
+#[inline(always)]
 pub(super) fn with_attempt<R>(number: u32, hook: impl FnOnce() -> R) -> R {
-    struct Restore(Option<(u32, usize)>);
+    struct Restore((u32, u32));
     impl Drop for Restore {
         #[inline]
         fn drop(&mut self) {
-            ENDED.set(self.0);
+            ENDED.with(|ended| ended.set(self.0));
         }
     }
-    let _restore = Restore(ENDED.replace(Some((number, depth()))));
+    let _restore = Restore(ENDED.with(|ended| ended.replace((number, depth() as u32))));
     hook()
 }
 
@@ -183,17 +191,16 @@ fn push() {
 }
 
 #[cold]
-fn pop(notes: &mut Notes, is_nested: bool) {
-    TOP.with(|top| {
-        *notes = top.get().map_or(*notes, |entry| entry.notes);
-        match BELOW.with_borrow_mut(|below| is_nested.then(|| below.pop())?) {
-            Some(below) => top.set(below, true),
-            None => top.is_in_use.set(false),
-        }
+fn pop(is_nested: bool) -> Notes {
+    let notes = TOP.with(Top::notes);
+    TOP.with(|top| match BELOW.with_borrow_mut(|below| is_nested.then(|| below.pop())?) {
+        Some(below) => top.set(below, true),
+        None => top.is_in_use.set(false),
     });
     if FREES_BELOW.try_with(|_| ()).is_err() {
         drop(FreesBelow);
     }
+    notes
 }
 
 /// Whether any body is running on this thread. If not, no call can be nested.
@@ -233,8 +240,9 @@ pub(super) fn for_each_attempt(mut visit: impl FnMut(usize, u32)) {
     }
 }
 
+#[inline]
 pub(super) fn holds_circuit(circuit: StateId) -> bool {
-    search(|frame, _| (frame.circuit == Some(circuit)).then_some(())).is_some()
+    is_in_use() && search(|frame, _| (frame.circuit == Some(circuit)).then_some(())).is_some()
 }
 
 /// The innermost enclosing attempt that holds this bulkhead.
@@ -268,8 +276,8 @@ pub(super) fn cutoff() -> Option<Time> {
 /// }
 /// ```
 pub fn attempt() -> Option<u32> {
-    let ended = ENDED.get().filter(|(_, then)| *then == depth());
-    ended.map(|(number, _)| number).or_else(|| search(|frame, _| frame.attempt))
+    let (ended, then) = ENDED.get();
+    (ended > 0 && then as usize == depth()).then_some(ended).or_else(|| search(|frame, _| frame.attempt))
 }
 
 /// The time until the nearest timeout or deadline, an enclosing call's included, or `None` if there is none.

@@ -9,14 +9,18 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 
 use super::admit::Blocked;
+use super::attempt::State;
 use super::call::Call;
+use super::either::EitherCall;
 use super::hedge::Hedges;
 use super::keeper::{KeepNothing, Keeper};
+use super::light::LightCall;
 use super::on_retry::{OnRetry, Reporter};
 use super::settle::{Ended, Outcome};
 use crate::base::classify::Verdict;
 use crate::base::rejection::{Rejection, RejectionKind};
 use crate::runtime::clock::Time;
+use crate::runtime::seldom::Seldom;
 use crate::runtime::timer::Timer;
 
 impl Call {
@@ -28,62 +32,84 @@ impl Call {
 
     /// `sleep_until` is ready if its time has come, and otherwise has the task woken then.
     #[inline]
-    fn poll_attempt<T>(
+    pub(super) fn poll_attempt<T>(
         &mut self,
         cx: &mut Context<'_>,
         mut sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
         body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, RejectionKind>> {
-        while let Err(blocked) = self.admit(cx.waker()) {
-            match blocked {
-                Blocked::Refused(kind) => return Poll::Ready(Err(kind)),
-                Blocked::Waiting => ready!(self.wake_at().map_or(Poll::Pending, |time| sleep_until(time, cx))),
-                Blocked::Yield => {
+        let times_out = loop {
+            if let State::Running(timing) = self.attempt.state {
+                break timing.times_out;
+            }
+            match self.admit(cx.waker()) {
+                Ok(()) => break self.attempt.timing().times_out,
+                Err(Blocked::Refused(kind)) => return Poll::Ready(Err(kind)),
+                Err(Blocked::Waiting) => ready!(self.wake_at().map_or(Poll::Pending, |time| sleep_until(time, cx))),
+                Err(Blocked::Yield) => {
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
             }
-        }
-        let times_out = self.attempt.timing().times_out;
+        };
         if let Poll::Ready(output) = self.enter(times_out, || body(cx)) {
             return Poll::Ready(Ok(output));
         }
-        match self.params.cutoff(times_out, RejectionKind::TimedOut) {
-            Some(cutoff) if sleep_until(cutoff.at, cx).is_ready() => Poll::Ready(Err(self.time_out(cutoff))),
-            _ if self.watch_for_stall(cx.waker()) => Poll::Ready(Err(RejectionKind::TimedOut)),
-            Some(_) => Poll::Pending,
-            None => {
-                if self.ring_for_waiters().is_some_and(|again| sleep_until(again, cx).is_ready()) {
-                    cx.waker().wake_by_ref();
-                }
-                Poll::Pending
-            }
-        }
+        self.poll_limits(cx, sleep_until).map(Err)
     }
 
-    /// Polls an attempt whose body is made only once it is admitted, and is dropped as soon as it has an outcome.
+    /// The body has to wait. Ready with what cuts it short.
     #[inline]
-    pub(super) fn poll_operation<Fut: Future>(
+    pub(super) fn poll_limits(
         &mut self,
         cx: &mut Context<'_>,
-        sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
-        mut body: Pin<&mut Option<Fut>>,
-        make: &mut impl FnMut() -> Fut,
-    ) -> Poll<Result<Fut::Output, RejectionKind>> {
-        let outcome = ready!(self.poll_attempt(cx, sleep_until, |cx| {
-            if body.is_none() {
-                body.set(Some(make()));
-            }
-            body.as_mut().as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
-        }));
-        body.set(None);
-        Poll::Ready(outcome)
+        mut sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
+    ) -> Poll<RejectionKind> {
+        let times_out = self.attempt.timing().times_out;
+        let has_limit = times_out.is_some() || self.params.deadline.is_some();
+        if has_limit
+            && let Some(cutoff) = self.params.cutoff(times_out, RejectionKind::TimedOut)
+            && sleep_until(cutoff.at, cx).is_ready()
+        {
+            return Poll::Ready(self.time_out(cutoff));
+        }
+        if self.watch_for_stall(cx.waker()) {
+            return Poll::Ready(RejectionKind::TimedOut);
+        }
+        if !has_limit
+            && self.plan().policy.patience.is_some()
+            && self.ring_for_waiters().is_some_and(|again| sleep_until(again, cx).is_ready())
+        {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
     }
 }
 
+impl LightCall {
+    /// As [`Call::attempt`].
+    #[inline]
+    pub fn attempt<'a, F: Future>(&'a mut self, body: Pin<&'a mut F>) -> AttemptFuture<'a, F, Self> {
+        AttemptFuture { call: self, body, timer: Timer::default() }
+    }
+}
+
+/// Polls a body that is made only once its attempt is admitted.
+#[inline(always)]
+pub(super) fn poll_body<Fut: Future>(
+    mut body: Pin<&mut Option<Fut>>,
+    make: impl FnOnce() -> Fut,
+    cx: &mut Context<'_>,
+) -> Poll<Fut::Output> {
+    if body.is_none() {
+        body.set(Some(make()));
+    }
+    body.as_pin_mut().map_or(Poll::Pending, |body| body.poll(cx))
+}
+
 /// The future of [`Call::attempt`].
-pub struct AttemptFuture<'a, F> {
-    call: &'a mut Call,
+pub struct AttemptFuture<'a, F, C = Call> {
+    call: &'a mut C,
     body: Pin<&'a mut F>,
     timer: Timer,
 }
@@ -96,10 +122,10 @@ impl<F> AttemptFuture<'_, F> {
     }
 }
 
-impl<F: Future> Future for AttemptFuture<'_, F> {
+impl<F: Future, C: EitherCall> Future for AttemptFuture<'_, F, C> {
     type Output = Result<F::Output, RejectionKind>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { call, body, timer } = self.get_mut();
         call.poll_attempt(cx, |time, cx| timer.poll_until(time, cx), |cx| body.as_mut().poll(cx))
@@ -108,44 +134,51 @@ impl<F: Future> Future for AttemptFuture<'_, F> {
 
 pin_project! {
     /// All the attempts of one call. The body comes first, to be dropped before the permits are.
-    pub(crate) struct Attempts<Fut, K> {
+    // In the compiler's own order, it builds a part aside and stalls the processor to copy that.
+    #[repr(C)]
+    pub(crate) struct Attempts<Fut, K, C: EitherCall = Call> {
         #[pin]
         body: Option<Fut>,
+        hedges: Seldom<Hedges<Fut>>,
         kept: K,
-        hedges: Hedges<Fut>,
         timer: Timer,
-        call: Call,
+        call: C,
     }
 
-    impl<Fut, K> PinnedDrop for Attempts<Fut, K> {
+    impl<Fut, K, C: EitherCall> PinnedDrop for Attempts<Fut, K, C> {
         #[inline]
         fn drop(this: Pin<&mut Self>) {
             let this = this.project();
-            if !this.hedges.is_empty() {
-                this.hedges.cancel(this.call, this.body);
+            if let Some(hedges) = this.hedges.as_mut().filter(|hedges| !hedges.is_empty()) {
+                hedges.cancel(this.call.full(), this.body);
             }
         }
     }
 }
 
-impl<Fut, K: Default> Attempts<Fut, K> {
+impl<Fut, K: Default, C: EitherCall> Attempts<Fut, K, C> {
     /// `body` is the first attempt's future, if that exists already.
     #[inline]
-    pub fn new(call: Call, body: Option<Fut>) -> Self {
-        Self { body, kept: K::default(), hedges: Hedges::default(), timer: Timer::default(), call }
+    pub fn new(call: C, body: Option<Fut>) -> Self {
+        Self { body, kept: K::default(), hedges: Seldom::default(), timer: Timer::default(), call }
     }
 
     #[inline]
     pub fn call_mut(&mut self) -> &mut Call {
+        self.call.full()
+    }
+
+    #[inline]
+    pub fn light(&mut self) -> &mut C {
         &mut self.call
     }
 
     pub fn call(self: Pin<&mut Self>) -> &mut Call {
-        self.project().call
+        self.project().call.full()
     }
 }
 
-impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K> {
+impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>, C: EitherCall> Attempts<Fut, K, C> {
     #[inline]
     pub fn poll<H: OnRetry<E>>(
         self: Pin<&mut Self>,
@@ -156,21 +189,23 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>> Attempts<Fut, K>
         Reporter { describe, on_retry }: Reporter<'_, E, H>,
     ) -> Poll<Ended<T, E>> {
         let mut this = self.project();
-        if this.call.plan().hedge.is_some() {
-            let mut reporter = Reporter { describe, on_retry };
+        if this.call.is_hedged() {
+            let (call, mut reporter) = (this.call.full(), Reporter { describe, on_retry });
             let settle = |call: &mut Call, outcome: &Outcome<T, E>, others_running| {
                 call.settle_hedged(outcome, others_running, &mut classify, &mut reject, &mut reporter)
             };
-            let (outcome, classified) = ready!(this.hedges.poll(this.call, this.body, this.timer, cx, make, settle));
-            return Poll::Ready(this.call.make_result(outcome, classified, reject));
+            let (outcome, classified) =
+                ready!(this.hedges.get_or_insert_default().poll(call, this.body, this.timer, cx, make, settle));
+            return Poll::Ready(call.make_result(outcome, classified, reject));
         }
         loop {
             let sleep_until = |time, cx: &mut Context<'_>| this.timer.poll_until(time, cx);
-            let mut make = || {
-                this.kept.take();
+            let make = || {
+                this.kept.clear();
                 make()
             };
-            let outcome = ready!(this.call.poll_operation(cx, sleep_until, this.body.as_mut(), &mut make));
+            let outcome = ready!(this.call.poll_attempt(cx, sleep_until, |cx| poll_body(this.body.as_mut(), make, cx)));
+            this.body.set(None);
             let reporter = Reporter { describe, on_retry: &mut *on_retry };
             if let Some(ended) = this.call.settle(outcome, &mut classify, &mut reject, this.kept, reporter) {
                 return Poll::Ready(ended);

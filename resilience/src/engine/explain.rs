@@ -44,10 +44,22 @@ impl Waited {
 }
 
 /// Runs `record` if the caller has a span.
+#[inline(always)]
 fn in_span(record: impl FnOnce(&Span)) {
-    if LevelFilter::current() != LevelFilter::OFF {
+    #[inline(never)]
+    fn look(record: impl FnOnce(&Span)) {
         harmlessly(|| _ = Some(&Span::current()).filter(|span| !span.is_disabled()).map(record));
     }
+    if LevelFilter::current() != LevelFilter::OFF {
+        look(record);
+    }
+}
+
+/// Whether the caller has a span.
+pub(super) fn has_span() -> bool {
+    let mut has_span = false;
+    in_span(|_| has_span = true);
+    has_span
 }
 
 impl Call {
@@ -74,7 +86,7 @@ impl Call {
     #[inline(never)]
     pub(super) fn keep_text(&mut self, describe: &dyn Fn() -> Option<String>) {
         if self.shows(Detail::ErrorText) {
-            self.history.last_error = catch_unwind(AssertUnwindSafe(describe)).ok().flatten().map(LastError::new);
+            *self.history.last_error = catch_unwind(AssertUnwindSafe(describe)).ok().flatten().map(LastError::new);
         }
     }
 

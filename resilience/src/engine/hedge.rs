@@ -11,6 +11,7 @@ use std::time::Duration;
 use super::attempt::{Attempt, State};
 use super::call::Call;
 use super::decide::{Next, Repeat, Trigger, decide};
+use super::driver::poll_body;
 use super::on_retry::{OnRetry, Reporter, Retrying};
 use super::settle::{Classified, Outcome};
 use crate::base::classify::Verdict;
@@ -80,9 +81,9 @@ impl<T, E, Fut: Future<Output = Result<T, E>>> Hedges<Fut> {
             let mut poll_one = |call: &mut Call, mut body: Pin<&mut Option<Fut>>| {
                 while !call.attempt.is_done() {
                     let sleep_until = |time, _: &mut Context<'_>| agenda.sleep_until(time);
-                    let Poll::Ready(outcome) = call.poll_operation(cx, sleep_until, body.as_mut(), &mut make) else {
-                        break;
-                    };
+                    let poll = call.poll_attempt(cx, sleep_until, |cx| poll_body(body.as_mut(), &mut make, cx));
+                    let Poll::Ready(outcome) = poll else { break };
+                    body.set(None);
                     if let Some(classified) = settle(call, &outcome, running > 1 && !call.body_forbids_repeat()) {
                         return Some(Stop::Ended(outcome, classified));
                     }
@@ -254,7 +255,7 @@ impl Call {
         if (self.history.is_sampled || self.history.last_hedge.is_some()) && classified.verdict.health().is_answer() {
             self.teach_tuner(others_running);
         }
-        if self.succeed_at_first_try(classified) || self.end_hedged_attempt(classified, others_running) {
+        if self.succeed_at_first_try(classified.verdict) || self.end_hedged_attempt(classified, others_running) {
             return Some(classified);
         }
         if classified.verdict.is_retryable() {

@@ -18,6 +18,7 @@ use crate::mechanism::retry;
 use crate::options::{CompactRetry, Retry, RetrySettings};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::random::Random;
+use crate::runtime::seldom::Seldom;
 use crate::runtime::timer::{Timer, park};
 
 pub(crate) struct InlineCall {
@@ -29,7 +30,7 @@ pub(crate) struct InlineCall {
     notes: Notes,
     picks: Picks,
     /// Made when an attempt first fails.
-    backoff: Option<Box<Backoff>>,
+    backoff: Seldom<Box<Backoff>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +61,7 @@ impl InlineCall {
             stage: Stage::Ready,
             notes: Notes::default(),
             picks: Picks::default(),
-            backoff: None,
+            backoff: Seldom::default(),
         }
     }
 

@@ -3,6 +3,7 @@
 //! What a future keeps across a wait decides whether it is `Send`, so the attribute picks the most that is.
 
 use super::settle::{Classified, Outcome};
+use crate::runtime::seldom::Seldom;
 
 /// An outcome that has been recorded.
 pub struct Kept<T, E>(pub(super) Outcome<T, E>, pub(super) Classified);
@@ -14,10 +15,12 @@ pub trait Keeper<T, E> {
     fn keep(&mut self, kept: Kept<T, E>);
 
     fn take(&mut self) -> Option<Kept<T, E>>;
+
+    fn clear(&mut self);
 }
 
 /// Boxed, so that it adds one word to a future.
-pub struct KeepResult<T, E>(Option<Box<Kept<T, E>>>);
+pub struct KeepResult<T, E>(Seldom<Box<Kept<T, E>>>);
 
 /// As [`KeepResult`], but only an error.
 pub struct KeepError<E>(KeepResult<(), E>);
@@ -28,7 +31,7 @@ pub struct KeepNothing;
 impl<T, E> Default for KeepResult<T, E> {
     #[inline]
     fn default() -> Self {
-        Self(None)
+        Self(Seldom::default())
     }
 }
 
@@ -43,7 +46,7 @@ impl<T, E> KeepResult<T, E> {
     /// Call it before a retry runs: the outcome may hold a connection that the retry needs.
     #[inline]
     pub fn clear(&mut self) {
-        self.0 = None;
+        self.0.clear();
     }
 }
 
@@ -66,11 +69,16 @@ impl<T, E> Keeper<T, E> for KeepResult<T, E> {
     }
 
     fn keep(&mut self, kept: Kept<T, E>) {
-        self.0 = Some(Box::new(kept));
+        *self.0 = Some(Box::new(kept));
     }
 
     fn take(&mut self) -> Option<Kept<T, E>> {
         self.0.take().map(|kept| *kept)
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.clear();
     }
 }
 
@@ -87,6 +95,11 @@ impl<T, E> Keeper<T, E> for KeepError<E> {
         let Kept(outcome, classified) = self.0.take()?;
         Some(Kept(outcome.map(Result::err).transpose()?.map(Err), classified))
     }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.clear();
+    }
 }
 
 impl<T, E> Keeper<T, E> for KeepNothing {
@@ -99,4 +112,6 @@ impl<T, E> Keeper<T, E> for KeepNothing {
     fn take(&mut self) -> Option<Kept<T, E>> {
         None
     }
+
+    fn clear(&mut self) {}
 }

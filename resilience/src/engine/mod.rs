@@ -11,6 +11,9 @@
 //! 2. `enter` runs the body (`call.rs`).
 //! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
 //!
+//! Most calls never get that far: a [`LightCall`] stands in for them while all goes well (`light.rs`). `first_try.rs`
+//! has the ways that both take and return permits without a lock.
+//!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.
 //! `blocking.rs` parks a thread where those yield a task, and `inline.rs` retries without a policy.
 //! `patience.rs` waits where a call would be refused, and `priority.rs` says who goes first.
@@ -28,10 +31,13 @@ mod context;
 mod deadline;
 mod decide;
 mod driver;
+mod either;
 mod explain;
+mod first_try;
 mod hedge;
 mod inline;
 mod keeper;
+mod light;
 #[cfg(test)]
 mod models;
 mod nested;
@@ -40,6 +46,7 @@ mod patience;
 mod picks;
 mod plan;
 mod plan_cell;
+mod pooled;
 mod priority;
 mod retry;
 mod settle;
@@ -55,6 +62,7 @@ pub(crate) use decide::Repeat;
 pub(crate) use driver::Attempts;
 pub(crate) use inline::InlineCall;
 pub use keeper::{KeepError, KeepNothing, KeepResult};
+pub use light::LightCall;
 pub use nested::stop_retries;
 #[cfg(feature = "sqlx")]
 pub(crate) use nested::{count_step, count_stop};

@@ -17,7 +17,7 @@ const EVERY_POLICY: u16 = 0x7fff;
 const EARLIER: u16 = 0x8000;
 
 /// It is copied at each poll, so it is one word.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 #[repr(align(8))]
 pub(super) struct Nested {
     /// Those that may have been sent. Once it is full it stays so.
@@ -145,8 +145,10 @@ pub(crate) fn count_stop(change: i8) {
 }
 
 /// Whether any enclosing attempt has taken an unsafe step.
+#[inline]
 pub(super) fn has_unsafe_step() -> bool {
-    context::search(|frame, notes| frame.attempt.filter(|_| notes.nested.has_unsafe_step())).is_some()
+    context::is_in_use()
+        && context::search(|frame, notes| frame.attempt.filter(|_| notes.nested.has_unsafe_step())).is_some()
 }
 
 /// From here on, the call that this code runs in is not retried or hedged, and neither is any call around it. Of hedged

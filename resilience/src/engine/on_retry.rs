@@ -63,7 +63,7 @@ impl Call {
     ) {
         let mut hook = |error: &E| context::with_attempt(retrying.attempt, || reporter.on_retry.call(error, retrying));
         if let Ok(Err(error)) = outcome {
-            self.history.last_error = (reporter.describe)(error).map(LastError::new);
+            *self.history.last_error = (reporter.describe)(error).map(LastError::new);
             hook(error);
         } else if let Some(rejection) = rejection {
             // A timeout says less than whatever came before it.

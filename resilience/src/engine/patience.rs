@@ -79,6 +79,7 @@ impl Call {
     }
 
     /// Gets a patient call its ticket, or a place among the circuit's waiters. `None` if it would not wait.
+    #[inline(never)]
     pub(super) fn take_ticket_patiently(&mut self, waker: &Waker, now: Time) -> Option<Result<(), Blocked>> {
         let circuit = self.params.circuit()?;
         if !self.waits_for_break(circuit.break_left(now).flatten(), now) {

@@ -4,13 +4,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::context::{Frame, StateId};
 use super::decide::Repeat;
 use crate::base::key::HashedKey;
 use crate::base::rejection::RejectionKind;
 use crate::mechanism::bulkhead::ConcurrencyLimiter;
 use crate::mechanism::chaos::Faults;
 use crate::mechanism::circuit::CircuitBreaker;
-use crate::mechanism::counters::Counters;
+use crate::mechanism::counters::{Counter, Counters};
 use crate::mechanism::failures::PolicyFailures;
 use crate::mechanism::hedge::HedgeTuner;
 use crate::mechanism::keyed::{Choice, Keyed, State};
@@ -21,9 +22,10 @@ use crate::mechanism::slowest_answer::SlowestAnswer;
 use crate::options::{
     ChaosSettings, Group, HedgeSettings, HttpSettings, Options, PolicySettings, RetrySettings, StreamSettings,
 };
-use crate::runtime::clock;
+use crate::runtime::clock::{self, Time};
 use crate::runtime::random::Random;
 use crate::runtime::registry_context::RegistryContext;
+use crate::runtime::sync::Stripe;
 
 /// What a policy keeps while its options change.
 pub(crate) struct PolicyState {
@@ -61,6 +63,17 @@ impl PolicyState {
             has_warned_of_unsafe_step: AtomicBool::new(false),
             patient_waiters: AtomicU64::new(0),
             context: context.clone(),
+        }
+    }
+
+    /// Each call comes here once. `began` is when it was first polled.
+    #[inline(always)]
+    pub(super) fn count_end(&self, stripe: Stripe, outcome: Counter, began: Option<Time>) {
+        self.counters.add_on(stripe, outcome);
+        if let Some(began) = began
+            && let Some(histogram) = self.latency.get()
+        {
+            histogram.add_since(began);
         }
     }
 
@@ -109,6 +122,33 @@ pub(crate) struct Bindings {
     pub bulkhead: Option<Binding<ConcurrencyLimiter>>,
 }
 
+/// The states that one call uses.
+pub(super) trait States {
+    fn circuit(&self) -> Option<&CircuitBreaker>;
+
+    fn rate_limit(&self) -> Option<&RateLimiter>;
+
+    fn bulkhead(&self) -> Option<&ConcurrencyLimiter>;
+}
+
+/// Those of a call without a key.
+impl States for Bindings {
+    #[inline(always)]
+    fn circuit(&self) -> Option<&CircuitBreaker> {
+        Some(self.circuit.as_ref()?.state(None))
+    }
+
+    #[inline(always)]
+    fn rate_limit(&self) -> Option<&RateLimiter> {
+        Some(self.rate_limit.as_ref()?.state(None))
+    }
+
+    #[inline(always)]
+    fn bulkhead(&self) -> Option<&ConcurrencyLimiter> {
+        Some(self.bulkhead.as_ref()?.state(None))
+    }
+}
+
 #[cfg(feature = "reqwest")]
 impl Bindings {
     pub fn is_empty(&self) -> bool {
@@ -155,6 +195,12 @@ pub(crate) struct Plan {
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.
     pub undefined: Option<Arc<str>>,
+    /// Whether its calls can be [light](super::light).
+    pub(super) is_light: bool,
+    /// The shorter of the timeout and the deadline.
+    pub(super) first_limit: Option<Duration>,
+    /// What a light call shows its body, but for its own cutoff and priority.
+    pub(super) frame: Frame,
     /// Whether a call has anything to do as it begins, beyond taking its permits. All such things read the clock.
     pub needs_clock: bool,
 }
@@ -175,8 +221,10 @@ impl Plan {
             .or(hedge.as_ref().and_then(|hedge| Some(Allowance::new(hedge.budget?, hedge.max))));
         let is_idempotent =
             retry.as_ref().is_none_or(|retry| retry.idempotent) && hedge.as_ref().is_none_or(|hedge| hedge.idempotent);
+        let vouches = is_idempotent && consent == Consent::Vouches;
         let faults = options.has(Group::Chaos).then(|| Arc::new(Faults::new(ChaosSettings::read(options))));
-        let timed = policy.timeout.or(policy.deadline).is_some();
+        let stream = StreamSettings::read(options);
+        let first_limit = policy.timeout.into_iter().chain(policy.deadline).min();
         let measured = policy_state.context.measures_latency.load(Ordering::SeqCst);
         if measured {
             policy_state.latency.get_or_init(|| Box::new(Histogram::new()));
@@ -184,17 +232,28 @@ impl Plan {
         if hedge.as_ref().is_some_and(|hedge| hedge.after.is_none()) {
             policy_state.hedge_tuner.get_or_init(Box::default);
         }
-        let needs_clock = timed || measured || hedge.is_some() || faults.is_some() || undefined.is_some();
+        let is_odd = hedge.is_some() || faults.is_some() || undefined.is_some();
+        let needs_clock = first_limit.or(stream.first_item).is_some() || measured || is_odd;
         Self {
             policy_state,
+            frame: Frame {
+                attempt: Some(1),
+                circuit: states.circuit().map(StateId::of),
+                bulkhead: states.bulkhead().map(StateId::of),
+                vouches,
+                ends_here: true,
+                ..Frame::default()
+            },
             states,
             allowance,
             is_idempotent,
-            vouches: is_idempotent && consent == Consent::Vouches,
+            vouches,
             body_repeat: if consent == Consent::None { Repeat::IfNotSent } else { Repeat::Always },
-            stream: StreamSettings::read(options),
+            stream,
             http: HttpSettings::read(options),
             needs_clock,
+            is_light: !is_odd && policy.patience.is_none(),
+            first_limit,
             undefined: undefined.map(Arc::from),
             policy,
             retry,
@@ -220,6 +279,7 @@ impl Plan {
     }
 
     /// The name that a rejection gives: that of the state which refused the call, or else the policy's.
+    #[inline]
     pub(super) fn name_behind(&self, rejection: RejectionKind) -> &Arc<str> {
         fn name<S: State>(binding: &Option<Binding<S>>) -> Option<&Arc<str>> {
             binding.as_ref().map(|binding| &binding.name)

@@ -11,6 +11,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::plan::{Plan, PolicyState};
+use crate::runtime::seldom::Seldom;
 use crate::runtime::sync::{AtomicU64, Mutex, Ordering, Stripe, Striped};
 
 /// Aligned so that its reference count has cache lines to itself.
@@ -28,7 +29,7 @@ thread_local! {
 }
 
 /// Exchanges `local` with what is in the version's slot. A thread that is being torn down has no slots.
-#[inline]
+#[inline(always)]
 fn swap_cached(version: u64, local: &mut Option<Arc<LocalPlan>>) {
     let _ = CACHE.try_with(|cache| *local = cache[version as usize % CACHE_SLOTS].replace(local.take()));
 }
@@ -36,10 +37,24 @@ fn swap_cached(version: u64, local: &mut Option<Arc<LocalPlan>>) {
 /// A call's hold on its plan.
 #[derive(Clone)]
 pub(super) struct PlanRef {
-    /// `None` only while it is dropped.
-    local: Option<Arc<LocalPlan>>,
+    /// `None` once it has been taken or put back.
+    local: Seldom<Arc<LocalPlan>>,
     /// The copy's, or older. Reading the copy's own would make each call wait for the last to put it back.
     version: u64,
+}
+
+impl PlanRef {
+    #[inline]
+    pub fn take(&mut self) -> Self {
+        Self { local: std::mem::take(&mut self.local), version: self.version }
+    }
+
+    /// Leaves its plan for the next call, and says whether it is empty now. It may hold another that it has displaced.
+    #[inline(always)]
+    pub fn put_back(&mut self) -> bool {
+        swap_cached(self.version, &mut self.local);
+        self.local.is_none()
+    }
 }
 
 impl Deref for PlanRef {
@@ -52,9 +67,11 @@ impl Deref for PlanRef {
 }
 
 impl Drop for PlanRef {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        swap_cached(self.version, &mut self.local);
+        if self.local.is_some() {
+            self.put_back();
+        }
     }
 }
 
@@ -104,9 +121,10 @@ impl PlanCell {
             Some(cached) if cached.version == version => cached,
             other => self.local_plan(version, other),
         };
-        PlanRef { local: Some(local), version }
+        PlanRef { local: Seldom::new(local), version }
     }
 
+    #[cold]
     #[inline(never)]
     fn local_plan(&self, version: u64, _evicted: Option<Arc<LocalPlan>>) -> Arc<LocalPlan> {
         let own = self.local_plans.get(Stripe::current());

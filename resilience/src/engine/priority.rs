@@ -12,18 +12,18 @@ impl Call {
     #[inline]
     pub fn set_priority(&mut self, priority: Priority) {
         if matches!(self.attempt.state, State::New) {
-            self.history.priority = Some(priority);
+            self.params.terms.priority = Some(priority);
         }
     }
 
     #[inline]
     pub(super) fn priority(&self) -> Priority {
-        self.history.priority.unwrap_or_default()
+        self.params.terms.priority.unwrap_or_default()
     }
 
     #[cold]
     pub(super) fn inherit_priority(&mut self) {
-        self.history.priority = self.history.priority.or_else(context::priority);
+        self.params.terms.priority = self.params.terms.priority.or_else(context::priority);
     }
 
     /// Counts the end of a call under its priority, unless `outcome` does that too.

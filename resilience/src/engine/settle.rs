@@ -17,6 +17,7 @@ use crate::mechanism::counters::{Counter, StopReason};
 use crate::mechanism::retry::{self, Permission};
 use crate::options::RetrySettings;
 use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::sync::Stripe;
 
 /// A longer hint is more likely a mistake than a plan.
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -39,6 +40,11 @@ impl Classified {
         Self { verdict, rejection: None, is_error: false }
     }
 
+    #[inline(always)]
+    pub fn of_result<T, E>(result: &Result<T, E>, verdict: Verdict) -> Self {
+        Self { verdict, rejection: None, is_error: result.is_err() }
+    }
+
     /// Whether it shows the dependency to be overloaded, if it shows anything.
     fn overloaded(self) -> Option<bool> {
         let Self { verdict, .. } = self;
@@ -54,6 +60,11 @@ pub struct Ended<T, E> {
 }
 
 impl<T, E> Ended<T, E> {
+    #[inline(always)]
+    pub(super) fn with(result: Result<T, E>) -> Self {
+        Self { result, falls_back: false }
+    }
+
     /// The result, or the error that the fallback is to be given.
     #[inline]
     pub fn unless_fallback(self) -> Result<Result<T, E>, E> {
@@ -73,10 +84,25 @@ impl Call {
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         reject: impl FnOnce(Rejection) -> E,
         keeper: &mut impl Keeper<T, E>,
+        reporter: Reporter<'_, E, H>,
+    ) -> Option<Ended<T, E>> {
+        let other = match self.settle_first_try(outcome, classify) {
+            Ok(result) => return Some(Ended::with(result)),
+            Err(other) => other,
+        };
+        self.settle_any(other, reject, keeper, reporter)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn settle_any<T, E, H: OnRetry<E>>(
+        &mut self,
+        Kept(outcome, classified): Kept<T, E>,
+        reject: impl FnOnce(Rejection) -> E,
+        keeper: &mut impl Keeper<T, E>,
         mut reporter: Reporter<'_, E, H>,
     ) -> Option<Ended<T, E>> {
-        let classified = self.classify(&outcome, classify);
-        if self.succeed_at_first_try(classified) {
+        if self.end_refused(classified) {
             return Some(self.make_result(outcome, classified, reject));
         }
         if let Some(Kept(earlier, classified)) = keeper.take().filter(|_| !self.attempt.has_started()) {
@@ -113,15 +139,43 @@ impl Call {
         reject: impl FnOnce(Rejection) -> E,
         describe: fn(&E) -> Option<String>,
     ) -> Ended<T, E> {
-        let classified = self.classify(&outcome, classify);
-        if !self.succeed_at_first_try(classified) {
+        match self.settle_first_try(outcome, classify) {
+            Ok(result) => Ended::with(result),
+            Err(other) => self.settle_any_last(other, reject, describe),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn settle_any_last<T, E>(
+        &mut self,
+        Kept(outcome, classified): Kept<T, E>,
+        reject: impl FnOnce(Rejection) -> E,
+        describe: fn(&E) -> Option<String>,
+    ) -> Ended<T, E> {
+        if !self.end_refused(classified) {
             let classified = self.examine(&outcome, classified, describe);
             self.end_last_attempt(classified);
         }
         self.make_result(outcome, classified, reject)
     }
 
+    /// The result of a call that has succeeded at its first try and is over, or else the outcome with its verdict.
     #[inline(always)]
+    pub(super) fn settle_first_try<T, E>(
+        &mut self,
+        outcome: Outcome<T, E>,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+    ) -> Result<Result<T, E>, Kept<T, E>> {
+        let result = outcome.map_err(|kind| Kept(Err(kind), self.classify_rejection(kind)))?;
+        let verdict = context::with_attempt(self.attempt.number, || classify(&result));
+        if self.succeed_at_first_try(verdict) {
+            return Ok(result);
+        }
+        let classified = Classified::of_result(&result, verdict);
+        Err(Kept(Ok(result), classified))
+    }
+
     pub(super) fn classify<T, E>(
         &self,
         outcome: &Outcome<T, E>,
@@ -129,8 +183,7 @@ impl Call {
     ) -> Classified {
         match outcome {
             Ok(result) => {
-                let verdict = context::with_attempt(self.attempt.number, || classify(result));
-                Classified { verdict, rejection: None, is_error: result.is_err() }
+                Classified::of_result(result, context::with_attempt(self.attempt.number, || classify(result)))
             }
             Err(kind) => self.classify_rejection(*kind),
         }
@@ -148,25 +201,20 @@ impl Call {
         Classified { verdict, rejection: Some(kind), is_error: true }
     }
 
-    /// Ends the call if it is the usual one: a single attempt, which succeeded. It is all that such a call does here.
-    #[inline(always)]
-    pub(super) fn succeed_at_first_try(&mut self, Classified { verdict, .. }: Classified) -> bool {
-        if !verdict.is_success()
-            || verdict.hint.is_some()
-            || self.history.left_fast_path
-            || self.params.streaming.is_some()
-        {
-            return false;
-        }
-        self.picks.succeed();
-        let soon = self.note_answer();
-        self.attempt.hand_in_ticket_by(&self.params, Health::Success, || soon.unwrap_or_else(clock::soon));
-        self.attempt.release(&self.params, Some(false));
-        self.count_end(Counter::FirstTrySuccess(self.priority()));
+    /// Ends the call if its only attempt was refused, which leaves nothing to decide and nobody to tell but telemetry.
+    #[inline]
+    fn end_refused(&mut self, classified: Classified) -> bool {
+        let is_refused = matches!(self.attempt.state, State::Refused) && !self.history.left_fast_path;
+        let Some(kind) = classified.rejection.filter(|_| is_refused) else { return false };
+        self.leave_fast_path();
+        self.history.last_kind = Some(FailureKind::of_rejection(kind));
+        self.report_rejection(kind);
+        self.finish(classified);
         true
     }
 
     /// Ends any other attempt, and with it the call unless another is to start or `others_running`.
+    #[cold]
     #[inline(never)]
     pub(super) fn end_attempt(&mut self, classified: Classified, others_running: bool) -> Next {
         let classified = self.credit_replicas(classified);
@@ -202,6 +250,7 @@ impl Call {
         next
     }
 
+    #[cold]
     #[inline(never)]
     pub(super) fn end_last_attempt(&mut self, classified: Classified) {
         let classified = self.credit_replicas(classified);
@@ -243,16 +292,7 @@ impl Call {
         self.leave_fast_path();
         self.note_outcome(classified);
         self.attempt.permits.notes.hear_from_threads(verdict.is_retryable() && self.plan().repeats());
-        match rejection {
-            Some(kind) if kind.is_timeout() => {
-                self.count(Counter::Timeout);
-                self.emit(|policy| Event::TimedOut { policy, rejection: self.rejection(kind).without_text() });
-            }
-            Some(kind) => {
-                self.emit(|policy| Event::Rejected { policy, rejection: self.rejection(kind).without_text() })
-            }
-            None => {}
-        }
+        rejection.into_iter().for_each(|kind| self.report_rejection(kind));
         if self.attempt.has_started() {
             self.count(Counter::Attempt);
             self.history.attempts_run = self.history.attempts_run.saturating_add(1);
@@ -282,14 +322,26 @@ impl Call {
         self.heed_hint(verdict);
     }
 
+    #[inline]
+    fn report_rejection(&self, kind: RejectionKind) {
+        let rejection = || self.rejection(kind).without_text();
+        if kind.is_timeout() {
+            self.count(Counter::Timeout);
+            self.emit(|policy| Event::TimedOut { policy, rejection: rejection() });
+        } else {
+            self.emit(|policy| Event::Rejected { policy, rejection: rejection() });
+        }
+    }
+
     /// Notes how long the answer took, and for which key. Returns [`clock::soon`] if that took reading it.
     #[inline(always)]
-    fn note_answer(&mut self) -> Option<Time> {
+    pub(super) fn note_answer(&mut self) -> Option<Time> {
         if let Some(key) = self.params.key_tag() {
             self.plan().policy_state.answering_keys.note_answer(key);
         }
-        let (watch, soon) = (self.attempt.watch.take()?, clock::soon());
-        self.end_watch_with_answer(watch, soon);
+        let watch = self.attempt.watch.take()?;
+        let soon = watch.answer(self.plan());
+        self.unlist(watch);
         Some(soon)
     }
 
@@ -394,7 +446,7 @@ impl Call {
             None if verdict.is_success() => (Counter::Succeeded, "succeeded"),
             None => (Counter::Failed, "failed"),
         };
-        self.count_end(counter);
+        self.count_end(Stripe::current(), counter);
         self.trace_end(outcome);
         if self.falls_back(classified) {
             self.count_fallback();
@@ -403,7 +455,7 @@ impl Call {
 
     #[inline]
     fn falls_back(&self, Classified { verdict, is_error, .. }: Classified) -> bool {
-        is_error && self.params.has_fallback && verdict.falls_back()
+        is_error && self.params.terms.has_fallback && verdict.falls_back()
     }
 
     /// What the caller gets from a call that is over.
@@ -418,6 +470,7 @@ impl Call {
         Ended { result, falls_back: self.falls_back(classified) }
     }
 
+    #[cold]
     #[inline(never)]
     pub(super) fn rejection(&self, kind: RejectionKind) -> Rejection {
         let Self { history, attempt, .. } = self;
@@ -426,7 +479,7 @@ impl Call {
             attempts: history.attempts_run.saturating_add(is_running.into()),
             may_have_run: history.may_have_sent || (is_running && attempt.has_entered) || nested::has_unsafe_step(),
             is_excused: attempt.is_excused,
-            last_error: history.last_error.clone(),
+            last_error: (*history.last_error).clone(),
         };
         let retry_after =
             attempt.retry_after.get().or((kind == RejectionKind::CircuitOpen).then_some(RETRY_AFTER_A_PROBE));
@@ -451,7 +504,7 @@ impl Call {
                 let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
                 self.history.attempts_run = self.history.attempts_run.saturating_add(attempt.has_started().into());
                 self.abandon(&mut attempt);
-                self.count_end(Counter::Cancelled);
+                self.count_end(Stripe::current(), Counter::Cancelled);
                 self.trace_end("cancelled");
             }
         }
@@ -472,16 +525,10 @@ impl Call {
         attempt.release(&self.params, None);
     }
 
-    /// Each call comes here once.
     #[inline(always)]
-    fn count_end(&self, outcome: Counter) {
-        self.count(outcome);
+    pub(super) fn count_end(&self, stripe: Stripe, outcome: Counter) {
+        self.plan().policy_state.count_end(stripe, outcome, self.history.began);
         self.count_priority(outcome);
-        if let Some(began) = self.history.began
-            && let Some(histogram) = self.plan().policy_state.latency.get()
-        {
-            histogram.add_since(began);
-        }
     }
 
     pub(super) fn leave_fast_path(&mut self) {

@@ -13,6 +13,7 @@ use std::time::Duration;
 use super::admit::Blocked;
 use super::call::Call;
 use super::decide::Repeat;
+use super::plan::Plan;
 use crate::base::classify::Health;
 use crate::base::event::CircuitState;
 use crate::base::rejection::RejectionKind;
@@ -42,6 +43,39 @@ pub(super) struct Watch {
     pub is_cut: bool,
 }
 
+impl Watch {
+    /// `None` unless the circuit notices stalls.
+    #[inline(always)]
+    pub fn begin(plan: &Plan, circuit: Option<&CircuitBreaker>, waker: &Waker) -> Option<Self> {
+        circuit.filter(|circuit| circuit.notices_stalls())?;
+        let (alarms, now) = (plan.lazy_alarms(), clock::soon());
+        alarms.ring_due(now);
+        let alarm = alarms.set(now + FIRST_LOOK, waker);
+        Some(Self { since: now, alarm, listed: None, has_reported: false, is_stalled: false, is_cut: false })
+    }
+
+    /// If not, `waker` is the one to wake.
+    pub fn has_rung(&self, plan: &Plan, waker: &Waker) -> bool {
+        plan.lazy_alarms().has_rung(self.alarm, Some(waker))
+    }
+
+    /// Ends it, as the attempt has had its answer. Returns [`clock::soon`].
+    #[inline(always)]
+    pub fn answer(&self, plan: &Plan) -> Time {
+        let now = clock::soon();
+        plan.policy_state.slowest_answer.note(self.since, now);
+        plan.lazy_alarms().cancel(self.alarm);
+        now
+    }
+}
+
+impl Plan {
+    #[inline]
+    fn lazy_alarms(&self) -> &LazyAlarms {
+        &self.policy_state.context.lazy_alarms
+    }
+}
+
 struct Limits {
     overdue_after: Duration,
     /// `None` while there has been no answer, and nothing else says how long one may take.
@@ -52,7 +86,7 @@ struct Limits {
 impl Call {
     #[inline]
     pub(super) fn lazy_alarms(&self) -> &LazyAlarms {
-        &self.plan().policy_state.context.lazy_alarms
+        self.plan().lazy_alarms()
     }
 
     /// The body has to wait. Says whether the attempt has been cut short for another that needs its slot.
@@ -61,21 +95,14 @@ impl Call {
         if self.attempt.watch.is_some() {
             return self.look_again(waker);
         }
-        if self.params.circuit().is_some_and(CircuitBreaker::notices_stalls) {
-            let (alarms, now) = (self.lazy_alarms(), clock::soon());
-            alarms.ring_due(now);
-            let alarm = alarms.set(now + FIRST_LOOK, waker);
-            self.attempt.watch =
-                Some(Watch { since: now, alarm, listed: None, has_reported: false, is_stalled: false, is_cut: false });
-        }
+        self.attempt.watch = Watch::begin(self.plan(), self.params.circuit(), waker);
         false
     }
 
     /// Patient calls may wait for this attempt's slot with no new call coming by, so it rings the alarms itself. Returns
     /// when to do so again: each second at first, and less often as it ages.
-    #[inline]
     pub(super) fn ring_for_waiters(&self) -> Option<Time> {
-        self.plan().policy.patience.and(self.attempt.permits.slot)?;
+        self.attempt.permits.slot?;
         let (since, now) = (self.attempt.watch?.since, clock::soon());
         self.lazy_alarms().ring_due(now);
         let seconds = now.since(since).as_secs() + 1;
@@ -84,7 +111,7 @@ impl Call {
 
     fn look_again(&mut self, waker: &Waker) -> bool {
         let Some(mut watch) = self.attempt.watch else { return false };
-        let has_rung = self.lazy_alarms().has_rung(watch.alarm, Some(waker));
+        let has_rung = watch.has_rung(self.plan(), waker);
         if !has_rung && watch.listed.is_none() {
             return false;
         }
@@ -194,13 +221,6 @@ impl Call {
         }
     }
 
-    /// The attempt has had its answer, no later than `now`.
-    #[inline(always)]
-    pub(super) fn end_watch_with_answer(&self, watch: Watch, now: Time) {
-        self.plan().policy_state.slowest_answer.note(watch.since, now);
-        self.end_watch(watch);
-    }
-
     /// The attempt has run out of time or been dropped, and the dependency is what it was waiting for.
     pub(super) fn end_watch_unanswered(&self, mut watch: Watch) {
         // An alarm that has rung in vain shows that nobody was polling it.
@@ -211,17 +231,16 @@ impl Call {
         self.end_watch(watch);
     }
 
-    #[inline(always)]
     pub(super) fn end_watch(&self, watch: Watch) {
         self.lazy_alarms().cancel(watch.alarm);
-        if watch.is_stalled || watch.listed.is_some() {
-            self.unlist(watch);
-        }
+        self.unlist(watch);
     }
 
-    #[cold]
-    fn unlist(&self, watch: Watch) {
-        self.plan().policy_state.stalled.fetch_sub(watch.is_stalled.into(), Ordering::Relaxed);
+    #[inline(always)]
+    pub(super) fn unlist(&self, watch: Watch) {
+        if watch.is_stalled {
+            self.plan().policy_state.stalled.fetch_sub(1, Ordering::Relaxed);
+        }
         if let Some(id) = watch.listed
             && let Some(bulkhead) = self.params.bulkhead()
         {

@@ -73,7 +73,7 @@ impl StreamGuard {
     fn new(settled: &mut Call, idle: Option<Duration>) -> Self {
         let mut call = replace(settled, Call::new(settled.params.clone()));
         // A fallback cannot take back what the reader has had.
-        call.params.has_fallback = false;
+        call.params.terms.has_fallback = false;
         let watchdog = call.params.deadline.map(Watchdog::new);
         let pace = Pace { last_poll: call.params.deadline.map(|_| clock::now()), ..Pace::default() };
         let mut guard = Self { call: Some(call), watchdog, idle, waiting: None, pace, timer: Timer::default() };

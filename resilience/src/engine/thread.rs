@@ -180,6 +180,9 @@ impl Notes {
 
     /// The attempt is over. It learns of its threads' unsafe steps, and forbids later ones if it `may_be_replaced`.
     pub fn hear_from_threads(&mut self, may_be_replaced: bool) {
+        if self.lent_as.is_none() {
+            return;
+        }
         let threads = self.threads(|threads, name| threads.get(&name).cloned()).unwrap_or_default();
         let mut threads = Vec::from_iter(threads.iter().map(|thread| &thread.0));
         // One that has taken its step may go on to others.

@@ -117,13 +117,18 @@ impl Counters {
 
     #[inline]
     pub fn add(&self, counter: Counter) {
-        let stripe = Stripe::current();
+        self.add_on(Stripe::current(), counter);
+    }
+
+    #[inline]
+    pub fn add_on(&self, stripe: Stripe, counter: Counter) {
         match self.stripes.owned(stripe).map(|counts| &counts[counter.index()]) {
             Some(count) => count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed),
             None => self.add_shared(counter.index(), stripe),
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn add_shared(&self, index: usize, stripe: Stripe) {
         self.stripes.get(stripe)[index].fetch_add(1, Ordering::Relaxed);

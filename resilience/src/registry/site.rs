@@ -8,7 +8,7 @@ use super::address_map::AddressMap;
 use super::problem::{Defect, ProblemKind};
 use super::self_type::{self_type, without_closures};
 use super::{Registry, global};
-use crate::engine::{Call, PlanCell};
+use crate::engine::{LightCall, PlanCell};
 use crate::options::{Entry, Group, Key, Options, Origin, Value, name_mistake};
 use crate::runtime::sync::Deferred;
 
@@ -72,7 +72,7 @@ impl Site {
 
     /// Begins a call of the function. `closure` is the type name of a closure inside it, which tells its `Self`.
     #[inline]
-    pub fn call(&'static self, closure: &'static str) -> Call {
+    pub fn call(&'static self, closure: &'static str) -> LightCall {
         #[cfg(feature = "testing")]
         if let Some(isolated) = super::isolation::current() {
             return self.plans_in(&isolated, self.self_type(closure)).call_of_body();
@@ -80,6 +80,7 @@ impl Site {
         self.only.get().unwrap_or_else(|| self.plans_of(closure)).call_of_body()
     }
 
+    #[cold]
     #[inline(never)]
     fn plans_of(&'static self, closure: &'static str) -> &'static Arc<PlanCell> {
         self.by_closure.get_or_insert(closure, || {

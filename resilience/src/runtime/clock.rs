@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::num::NonZeroU64;
-use std::ops::Add;
+use std::ops::{Add, RangeInclusive};
 use std::time::Duration;
 
 use once_cell::sync::Lazy;
@@ -42,6 +42,7 @@ impl Time {
         span.map(|span| self + span)
     }
 
+    #[inline]
     pub(crate) fn before(self, span: Duration) -> Self {
         Self::from_nanos(self.as_nanos().saturating_sub(nanos(span)))
     }
@@ -136,13 +137,22 @@ pub(crate) fn after(span: Option<Duration>) -> Option<Time> {
 /// The earlier of two limits, either of which may be absent.
 #[inline]
 pub(crate) fn earliest(one: Option<Time>, other: Option<Time>) -> Option<Time> {
-    one.zip(other).map(|(one, other)| one.min(other)).or(one).or(other)
+    // Less one, none comes last, and there is no branch.
+    let [one, other] = [one, other].map(|limit| limit.map_or(0, Time::as_nanos).wrapping_sub(1));
+    NonZeroU64::new(one.min(other).wrapping_add(1)).map(Time)
 }
 
 /// A moment that is not before [`now`] and at most 20 ms after it, at a quarter of the cost.
 #[inline]
 pub(crate) fn soon() -> Time {
     if may_be_paused() { pausable_now() } else { system::soon() }
+}
+
+/// A range that holds [`now`] and ends at [`soon`], at the cost of that.
+#[inline]
+pub(crate) fn about() -> RangeInclusive<Time> {
+    let soon = soon();
+    soon.before(if may_be_paused() { Duration::ZERO } else { system::LEAD })..=soon
 }
 
 /// Only a current-thread runtime can be paused, and only if some crate in the build asks for tokio's `test-util`.
@@ -188,9 +198,12 @@ fn has_test_util() -> bool {
 mod system {
     use rustix::time::{ClockId, clock_gettime};
 
-    use super::Time;
+    use super::{Duration, Time};
 
     pub(super) use self::now as epoch;
+
+    /// The coarse clock lags by up to a kernel tick, and the longest tick is 10 ms.
+    pub(super) const LEAD: Duration = Duration::from_millis(20);
 
     #[inline]
     fn read(clock: ClockId) -> u64 {
@@ -203,18 +216,19 @@ mod system {
         Time::from_nanos(read(ClockId::Monotonic))
     }
 
-    /// The coarse clock lags by up to a kernel tick, and the longest tick is 10 ms.
     #[inline]
     pub(super) fn soon() -> Time {
-        Time::from_nanos(read(ClockId::MonotonicCoarse) + 20_000_000)
+        Time::from_nanos(read(ClockId::MonotonicCoarse) + LEAD.as_nanos() as u64)
     }
 }
 
 #[cfg(not(target_os = "linux"))]
 mod system {
-    use super::Time;
+    use super::{Duration, Time};
 
     pub(super) use self::now as soon;
+
+    pub(super) const LEAD: Duration = Duration::ZERO;
 
     pub(super) fn epoch() -> Time {
         Time::from_nanos(Time::BASE)

@@ -112,7 +112,7 @@ impl PolicyLayer {
                 Err(unreadable) => return Ok(unreadable.into_response()),
             };
             let mut call = policy.plans.call();
-            call.limit_repeats(Repeat::Never);
+            call.terms().limit_repeats(Repeat::Never);
             read_extensions(&mut call, request.extensions());
             adopt_deadline(&mut call, request.headers());
             if self.holds_body {

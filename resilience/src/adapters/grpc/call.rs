@@ -64,7 +64,7 @@ where
         let call = this.attempts.as_mut().call();
         call.set_caller_is_slow(this.upload.is_late());
         if !this.lender.can_lend() {
-            call.limit_repeats(Repeat::Never);
+            call.terms().limit_repeats(Repeat::Never);
         }
         let (hooks, enclosing) = (&*this.hooks, remaining());
         let start = || {

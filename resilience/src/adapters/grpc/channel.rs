@@ -152,7 +152,7 @@ where
         read_extensions(&mut call, request.extensions());
         let is_safe_method = || hooks.is_safe.as_ref().is_some_and(|is_safe| is_safe(request.uri().path()));
         if request.extensions().get::<Idempotent>().is_none() && !is_safe_method() {
-            call.set_unsafe();
+            call.terms().set_unsafe();
         }
         if hooks.fallback.is_some() {
             call.set_fallback();

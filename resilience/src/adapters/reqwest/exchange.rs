@@ -57,7 +57,7 @@ impl<'a> Exchange<'a> {
         let is_safe = call.plan().http.is_safe_to_repeat(request.method(), request.headers())
             || extensions.get::<Idempotent>().is_some();
         if !is_safe {
-            call.set_unsafe();
+            call.terms().set_unsafe();
         }
         let (plan, mut upload) = (call.plan(), Upload::default());
         let may_repeat = plan.repeats() && (is_safe || !middleware.may_redirect);

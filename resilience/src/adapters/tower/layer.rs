@@ -12,7 +12,7 @@ use crate::api::policy::{ByClassify, ByFrom, NoFallback, Policy, WithFallback};
 use crate::base::classify::Verdict;
 use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
-use crate::engine::{Call, NoHook, Repeat, Retrying};
+use crate::engine::{LightCall, NoHook, Repeat, Retrying};
 
 /// Runs each request of type `Req` under a policy.
 ///
@@ -50,22 +50,22 @@ pub(super) struct Rules<Req> {
 impl<Req> Rules<Req> {
     /// Sets up the call for this request, and says how to copy the request if it may be sent again.
     #[inline]
-    pub fn prepare(&self, call: &mut Call, request: &Req) -> Option<Copier<Req>> {
+    pub fn prepare(&self, call: &mut LightCall, request: &Req) -> Option<Copier<Req>> {
         if let Some(key) = &self.key {
-            call.set_key(&key(request));
+            call.full().set_key(&key(request));
         }
         if let Some(cost) = &self.cost {
-            call.set_cost(cost(request));
+            call.full().set_cost(cost(request));
         }
         if let Some(priority) = &self.priority {
             call.set_priority(priority(request));
         }
         let copy = self.copy.filter(|_| self.is_safe.as_ref().is_none_or(|is_safe| is_safe(request)));
         if copy.is_none() {
-            call.set_unsafe();
+            call.terms().set_unsafe();
         }
         let copy = copy.filter(|_| call.plan().repeats());
-        call.limit_repeats(if copy.is_some() { Repeat::Always } else { Repeat::Never });
+        call.terms().limit_repeats(if copy.is_some() { Repeat::Always } else { Repeat::Never });
         copy
     }
 }

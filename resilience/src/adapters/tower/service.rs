@@ -12,7 +12,7 @@ use super::attempt::{self, Attempt};
 use super::fallback::FallbackSource;
 use super::layer::{Copier, Rules};
 use crate::api::policy::{ByClassify, ByFrom, Classifier, Fallback, NoFallback, Rejecter};
-use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter};
+use crate::engine::{Attempts, KeepResult, LightCall, NoHook, OnRetry, Repeat, Reporter};
 
 /// The service of a [`PolicyLayer`](super::PolicyLayer).
 pub struct PolicyService<S, Req, C = ByClassify, R = ByFrom, H = NoHook, F = NoFallback> {
@@ -43,7 +43,7 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
-        let mut call = self.rules.policy.plans.call();
+        let mut call = self.rules.policy.plans.light_call(Repeat::Always);
         let copy = self.rules.prepare(&mut call, &request);
         if F::IS_SET {
             call.set_fallback();
@@ -68,7 +68,7 @@ pin_project! {
     #[must_use = "a call does nothing until it is awaited"]
     pub struct ResponseFuture<S: Service<Req>, Req, C = ByClassify, R = ByFrom, H = NoHook, F = NoFallback> {
         #[pin]
-        attempts: Attempts<Attempt<S, Req>, KeepResult<S::Response, S::Error>>,
+        attempts: Attempts<Attempt<S, Req>, KeepResult<S::Response, S::Error>, LightCall>,
         service: S,
         // Whether `service` was made ready and has yet to be called.
         reserved: bool,

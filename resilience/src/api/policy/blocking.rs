@@ -7,13 +7,13 @@ use crate::base::classify::Verdict;
 use crate::base::key::AsKey;
 use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
-use crate::engine::{Call, KeepResult, NoHook, OnRetry, Reporter, Retrying};
+use crate::engine::{KeepResult, LightCall, NoHook, OnRetry, Reporter, Retrying};
 
 /// A call of [`Policy::blocking`](crate::Policy::blocking). Chain its options, which are those of [`Run`](super::Run),
 /// and then [`call`](Self::call) it.
 #[must_use = "it does nothing until it is called"]
 pub struct Blocking<F, C = ByClassify, R = ByFrom, H = NoFallback, N = NoHook> {
-    call: Call,
+    call: LightCall,
     operation: F,
     classify: C,
     reject: R,
@@ -40,7 +40,7 @@ impl<T, E, G: FnOnce(E) -> Result<T, E>> BlockingFallback<T, E> for G {
 
 impl<F> Blocking<F> {
     #[inline(always)]
-    pub(super) fn new(call: Call, operation: F) -> Self {
+    pub(super) fn new(call: LightCall, operation: F) -> Self {
         Self { call, operation, classify: ByClassify, reject: ByFrom, fallback: NoFallback, on_retry: NoHook }
     }
 }
@@ -49,14 +49,14 @@ impl<F: FnMut() -> Result<T, E>, T, E, C, R, H, N> Blocking<F, C, R, H, N> {
     /// As [`Run::key`](super::Run::key).
     #[inline]
     pub fn key<Kind>(mut self, key: impl AsKey<Kind>) -> Self {
-        key.with_text(|key| self.call.set_key(key));
+        key.with_text(|key| self.call.full().set_key(key));
         self
     }
 
     /// As [`Run::cost`](super::Run::cost).
     #[inline]
     pub fn cost(mut self, cost: u32) -> Self {
-        self.call.set_cost(cost);
+        self.call.full().set_cost(cost);
         self
     }
 
@@ -70,7 +70,7 @@ impl<F: FnMut() -> Result<T, E>, T, E, C, R, H, N> Blocking<F, C, R, H, N> {
     /// As [`Run::deadline`](super::Run::deadline). It bounds the waits, and cannot cut the operation short.
     #[inline]
     pub fn deadline(mut self, left: Duration) -> Self {
-        self.call.set_deadline(left);
+        self.call.full().set_deadline(left);
         self
     }
 

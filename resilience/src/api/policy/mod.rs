@@ -80,9 +80,7 @@ impl Policy {
     where
         Fut: Future<Output = Result<T, E>>,
     {
-        let mut call = self.plans.call();
-        call.limit_repeats(Repeat::Never);
-        Run::new(Attempts::new(call, Some(future)), Once(PhantomData))
+        Run::new(Attempts::new(self.plans.light_call(Repeat::Never), Some(future)), Once(PhantomData))
     }
 
     /// As [`run`](Self::run), for code that blocks. It needs no runtime, and shares its circuit and limits with async calls.
@@ -128,7 +126,7 @@ impl Policy {
         Fut: Future<Output = Result<S, E>>,
         S: futures_core::Stream<Item = Result<T, E>>,
     {
-        RunStream::new(self.plans.call_of_body(), open)
+        RunStream::new(self.plans.call_of_body().into_full(), open)
     }
 }
 

@@ -12,7 +12,7 @@ use crate::base::classify::Verdict;
 use crate::base::key::AsKey;
 use crate::base::priority::Priority;
 use crate::base::rejection::Rejection;
-use crate::engine::{Attempts, KeepResult, NoHook, OnRetry, Reporter, Retrying};
+use crate::engine::{Attempts, KeepResult, LightCall, NoHook, OnRetry, Reporter, Retrying};
 
 pin_project! {
     /// A call under a [`Policy`](crate::Policy). Chain its options, then await it.
@@ -46,7 +46,7 @@ pin_project! {
         N: Hook,
     {
         #[pin]
-        attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>,
+        attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>, LightCall>,
         operation: F,
         classify: C::Stored<F::Value, F::Error>,
         reject: R::Stored<F::Value, F::Error>,
@@ -58,7 +58,7 @@ pin_project! {
 
 impl<F: Operation> Run<F> {
     #[inline]
-    pub(super) fn new(attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>>, operation: F) -> Self {
+    pub(super) fn new(attempts: Attempts<F::Future, KeepResult<F::Value, F::Error>, LightCall>, operation: F) -> Self {
         Self { attempts, operation, classify: ByClassify, reject: ByFrom, on_retry: NoHook, fallback: NoFallback }
     }
 }
@@ -84,7 +84,7 @@ where
     /// Sets its place in the queues, and that of the calls nested in it. Default: that of the call around it, or `Normal`.
     #[inline]
     pub fn priority(mut self, priority: Priority) -> Self {
-        self.attempts.call_mut().set_priority(priority);
+        self.attempts.light().set_priority(priority);
         self
     }
 
@@ -139,7 +139,7 @@ where
         GFut: Future<Output = Result<T, E>>,
     {
         let Self { mut attempts, operation, classify, reject, on_retry, .. } = self;
-        attempts.call_mut().set_fallback();
+        attempts.light().set_fallback();
         Run { attempts, operation, classify, reject, on_retry, fallback: WithFallback::new(fallback) }
     }
 }

@@ -63,6 +63,12 @@ impl Health {
 }
 
 impl Verdict {
+    /// A success that comes with no hint.
+    #[inline]
+    pub(crate) fn is_plain_success(self) -> bool {
+        self.is_success() && self.hint.is_none()
+    }
+
     const fn new(class: Class) -> Self {
         Self { class, hint: None, not_sent: false, kind: None }
     }

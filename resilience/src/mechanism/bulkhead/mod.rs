@@ -78,6 +78,12 @@ impl ConcurrencyLimiter {
         self.parked.get(stripe).fetch_update(Ordering::Acquire, Ordering::Relaxed, take).ok().map(|_| Slot::PLAIN)
     }
 
+    /// A slot that is free for anyone to take, and needs no measurement.
+    #[cold]
+    pub fn take_spare(&self) -> Option<Slot> {
+        self.locked.lock().table.take_plain()
+    }
+
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
     pub fn acquire(&self, lender: Option<LenderId>, caller: Caller, waker: Option<&Waker>) -> Acquired {
         let mut later = Deferred::default();
@@ -145,8 +151,14 @@ impl ConcurrencyLimiter {
         });
     }
 
-    /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.
+    /// Frees a slot that has never been lent, if that needs no lock.
     #[inline]
+    pub fn park(&self, slot: Slot, stripe: Stripe) -> bool {
+        let park = |word: u64| (word >= OPEN).then(|| word + 1);
+        slot == Slot::PLAIN && self.parked.get(stripe).fetch_update(Ordering::Release, Ordering::Relaxed, park).is_ok()
+    }
+
+    /// Frees a slot. `lent_as` is the name under which its holder has lent it, if it ever has.
     pub fn release(
         &self,
         slot: Slot,
@@ -155,23 +167,9 @@ impl ConcurrencyLimiter {
         answered: bool,
         measurement: Option<Measurement>,
     ) {
-        let park = |word: u64| (word >= OPEN).then(|| word + 1);
-        let parked = slot == Slot::PLAIN
-            && lent_as.is_none()
-            && self.parked.get(stripe).fetch_update(Ordering::Release, Ordering::Relaxed, park).is_ok();
-        if !parked {
-            self.return_to_table(slot, lent_as, stripe, answered, measurement);
+        if lent_as.is_none() && self.park(slot, stripe) {
+            return;
         }
-    }
-
-    fn return_to_table(
-        &self,
-        slot: Slot,
-        lent_as: Option<LenderId>,
-        stripe: Stripe,
-        answered: bool,
-        measurement: Option<Measurement>,
-    ) {
         self.update(&mut Wakers::default(), |locked, wakers| {
             locked.table.stalled.iter_mut().filter(|_| answered).for_each(|stalled| stalled.note_answer());
             locked.table.give_back(slot, lent_as, measurement, wakers);

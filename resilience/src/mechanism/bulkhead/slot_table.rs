@@ -32,7 +32,7 @@ impl LenderId {
 pub(crate) struct Slot(NonZeroU64);
 
 impl Slot {
-    pub(super) const PLAIN: Self = Self(NonZeroU64::MIN);
+    pub const PLAIN: Self = Self(NonZeroU64::MIN);
     /// The bulkhead wants a [`Measurement`] of the attempt.
     pub const MEASURED: Self = Self(Self::PLAIN.0.saturating_add(1));
 
@@ -146,6 +146,10 @@ impl SlotTable {
     fn issue(&mut self) -> Slot {
         self.taken += 1;
         if self.adaptive.is_some() { Slot::MEASURED } else { Slot::PLAIN }
+    }
+
+    pub fn take_plain(&mut self) -> Option<Slot> {
+        self.adaptive.is_none().then(|| self.take(None))?
     }
 
     /// An adaptive limit needs to see every attempt, so its slots are never parked. Nor are they while answers count.

@@ -19,7 +19,7 @@ pub(super) const OBSERVING: u64 = 4;
 /// `counts = "calls"`.
 const PER_CALL: u64 = 8;
 /// `slow_after` is set.
-const TIMED: u64 = 16;
+pub(super) const TIMED: u64 = 16;
 /// Only in a ticket: `mode = "observe"` let the call through an open circuit.
 const UNCOUNTED: u64 = 32;
 /// `stall_after` is not off.

@@ -25,7 +25,7 @@ use std::time::Duration;
 
 pub(crate) use ejection::Ejection;
 pub(crate) use gate::Ticket;
-use gate::{BLOCKED, CLEAR, NOTICES_STALLS, OBSERVING, gate_of};
+use gate::{BLOCKED, CLEAR, NOTICES_STALLS, OBSERVING, TIMED, gate_of};
 use machine::{Decision, Machine, time_left};
 pub(crate) use machine::{Force, Sample};
 use peers::Order;
@@ -136,18 +136,36 @@ impl CircuitBreaker {
         (gate & CLEAR != 0).then(|| Ticket::new(gate))
     }
 
+    /// As [`admit_if_clear`](Self::admit_if_clear), unless the ticket would be timed.
+    #[inline]
+    pub fn admit_if_untimed(&self) -> Option<Ticket> {
+        let gate = self.gate.load(Ordering::Acquire);
+        (gate & (CLEAR | TIMED) == CLEAR).then(|| Ticket::new(gate))
+    }
+
+    /// The time at which to ask for a ticket. Deep in a break it may be a tick early, which is far cheaper to read.
+    #[inline]
+    pub fn now(&self) -> Time {
+        let (about, pause) = (clock::about(), self.pause.get());
+        if pause.contains(about.end()) { pause.start.max(*about.start()) } else { clock::now() }
+    }
+
     /// A ticket, or the time until there may be one. `has_probed` is as in [`Machine::admit`].
+    #[inline]
     pub fn admit(&self, has_probed: bool, now: Time) -> Result<Ticket, Duration> {
-        let mut uncounted = u64::from(!has_probed);
-        if let Some(left) = self.break_left(now) {
-            if has_probed
-                || self.counts.count_refusal(Stripe::current()) < self.refusals_that_matter.load(Ordering::Relaxed)
-            {
-                return Err(left.unwrap_or(RETRY_AFTER_A_FORCE));
-            }
-            uncounted = 0;
+        match self.refuse_in_break(has_probed, now) {
+            Some(retry_after) => Err(retry_after),
+            None => self.ask_machine(has_probed, u64::from(!has_probed), now),
         }
-        self.ask_machine(has_probed, uncounted, now)
+    }
+
+    /// Refuses a call, if that takes no decision, with the time until there may be a ticket.
+    #[inline]
+    pub fn refuse_in_break(&self, has_probed: bool, now: Time) -> Option<Duration> {
+        let left = self.break_left(now)?;
+        let is_counted =
+            || self.counts.count_refusal(Stripe::current(), self.refusals_that_matter.load(Ordering::Relaxed));
+        (has_probed || is_counted()).then(|| left.unwrap_or(RETRY_AFTER_A_FORCE))
     }
 
     /// A ticket for a call that will wait if it gets none, and so is no refusal. It overtakes no waiter, unless it `has_turn`.
@@ -166,6 +184,7 @@ impl CircuitBreaker {
         waiters
     }
 
+    #[inline(never)]
     fn ask_machine(&self, has_probed: bool, refusals: u64, now: Time) -> Result<Ticket, Duration> {
         self.decide(now, None, &mut Deferred::default(), |machine| {
             let decision = machine.admit(has_probed, now);

@@ -42,6 +42,7 @@ impl StripeCounts {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn count_shared(&self, epoch: u32, stripe: Stripe, time: Time) -> bool {
         let Count { counted, last_success, .. } = self.0.get(stripe);
@@ -49,9 +50,11 @@ impl StripeCounts {
         counted.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| next(word, epoch)).is_ok()
     }
 
-    /// Returns how many the stripe has counted since they were last collected.
-    pub fn count_refusal(&self, stripe: Stripe) -> u64 {
-        self.0.get(stripe).refusals.fetch_add(1, Ordering::Relaxed) + 1
+    /// Counts a refusal, unless that would make `limit` on the stripe since they were last collected.
+    #[inline]
+    pub fn count_refusal(&self, stripe: Stripe, limit: u64) -> bool {
+        let count = |refusals: u64| Some(refusals + 1).filter(|refusals| *refusals < limit);
+        self.0.get(stripe).refusals.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count).is_ok()
     }
 
     pub fn collect_refusals(&self) -> u64 {

@@ -5,8 +5,10 @@ use std::time::Duration;
 use crate::options::RateLimitSettings;
 use crate::runtime::clock::{Time, nanos};
 
-/// A batch is what this many nanoseconds produce.
+/// A bucket that is nearly full lets a batch have what this many nanoseconds produce.
 const BATCH: i128 = 1_000_000;
+/// A batch is charged as of a moment within this many nanoseconds of its start.
+const LONGEST_BATCH: i128 = 20_000_000;
 /// A timer that is on time rings within this many nanoseconds.
 const TIMER_SLACK: i128 = 2_000_000;
 
@@ -76,14 +78,12 @@ impl Bucket {
         taken
     }
 
+    /// The tokens that may go into a batch, if they are enough to be worth one.
     #[inline]
-    pub fn is_worth_batching(&self) -> bool {
-        BATCH * self.rate >= 4 * self.token
-    }
-
-    /// The tokens that may go into a batch.
-    pub fn batch(&self) -> u64 {
-        (self.level.clamp(0, BATCH * self.rate) / self.token) as u64
+    pub fn batch(&self) -> Option<u64> {
+        let stays_below_capacity = self.level + LONGEST_BATCH * self.rate <= self.capacity;
+        let amount = if stays_below_capacity { self.level } else { self.level.min(BATCH * self.rate) };
+        (amount >= 4 * self.token).then(|| (amount / self.token) as u64)
     }
 
     pub fn updated(&self) -> Time {

@@ -97,7 +97,7 @@ impl RateLimiter {
         Self { batch: TokenBatch::default(), empty_until: Published::default(), locked: QueueLock::new(locked) }
     }
 
-    /// Takes tokens if that needs no lock.
+    /// Takes tokens if that needs no lock. It is not for a patient call, which may have to leave them for others.
     #[inline]
     pub fn take_batched(&self, cost: u32) -> bool {
         self.batch.take(cost)
@@ -113,6 +113,9 @@ impl RateLimiter {
         cutoff: impl FnOnce() -> Option<Time>,
         waker: Option<&Waker>,
     ) -> Tokens {
+        if standing.patience.is_none() && self.take_batched(cost) {
+            return Tokens::Taken;
+        }
         let empty_until = self.empty_until.get();
         if cost == 1
             && !empty_until.is_empty()
@@ -129,9 +132,9 @@ impl RateLimiter {
             let is_first = locked.is_first(rank, cost, now);
             let Some(bucket) = &mut locked.bucket else { return Tokens::Undefined };
             if is_first && take(bucket, &mut locked.quota, cost) {
-                if bucket.is_worth_batching() && locked.queue.is_empty() {
+                if locked.queue.is_empty() && !rank.is_patient() && self.batch.is_wanted() {
                     let in_quota = locked.quota.as_ref().map_or(u64::MAX, |quota| quota.whole_tokens());
-                    locked.batched = self.batch.offer(|| bucket.batch().min(in_quota));
+                    locked.batched = bucket.batch().map_or(0, |tokens| self.batch.issue(tokens.min(in_quota)));
                 }
                 return Tokens::Taken;
             }

@@ -2,11 +2,11 @@
 //!
 //! A batch is good for one tick of the coarse clock. Its tokens stay in the bucket, and whoever next takes the lock ends
 //! the batch and charges what was spent, as of the latest moment that it can have been. So the limit is never passed.
-//! The bucket can only miss refills by seeming full meanwhile, and no more than the batch, which is a millisecond's
-//! worth. On a paused clock a tick is one instant, and nothing is missed.
+//! The bucket can only miss refills by seeming full meanwhile, and no more than the batch. So one that is nearly full
+//! issues only a millisecond's worth. On a paused clock a tick is one instant, and nothing is missed.
 
 use crate::runtime::clock::{self, Time};
-use crate::runtime::sync::{AtomicU64, Ordering};
+use crate::runtime::sync::{AtomicU64, Ordering, publish};
 
 /// Relaxed throughout: `left` alone decides who gets a token, and all else happens under the limit's lock.
 #[derive(Default)]
@@ -25,14 +25,16 @@ impl TokenBatch {
             && self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, spend).is_ok()
     }
 
-    /// Under the lock: issues `tokens`, if this is the second offer in a tick, and returns what it has issued.
-    pub fn offer(&self, tokens: impl FnOnce() -> u64) -> u64 {
+    /// Under the lock: whether this is the second call to ask in a tick.
+    pub fn is_wanted(&self) -> bool {
         let tick = clock::soon().as_nanos();
-        if self.tick.load(Ordering::Relaxed) != tick {
-            self.tick.store(tick, Ordering::Relaxed);
-            return 0;
-        }
-        let tokens = tokens();
+        let is_same_tick = self.tick.load(Ordering::Relaxed) == tick;
+        publish(&self.tick, tick, Ordering::Relaxed);
+        is_same_tick
+    }
+
+    /// Under the lock, once it is wanted. Returns `tokens`.
+    pub fn issue(&self, tokens: u64) -> u64 {
         self.left.swap(tokens, Ordering::Relaxed);
         tokens
     }

@@ -7,7 +7,8 @@
 use std::cell::Cell;
 use std::sync::{Mutex, PoisonError};
 
-use once_cell::sync::{Lazy, OnceCell};
+use once_cell::race::OnceBox;
+use once_cell::sync::Lazy;
 
 /// The stripes that threads can own. Twice as many must fit a [`StripeSet`].
 static OWNED: Lazy<usize> = Lazy::new(|| {
@@ -77,52 +78,58 @@ impl Drop for Claim {
 /// x86 fetches cache lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded<T>(T);
+pub(crate) struct Padded<T>(T);
 
-pub(crate) struct Striped<T> {
-    /// Allocated at first use: most of a large configuration is idle.
-    stripes: OnceCell<Box<[Padded<T>]>>,
-    /// Stands in for all the stripes of a narrow one.
-    single: T,
-    wide: bool,
+pub(crate) enum Striped<T> {
+    /// Each stripe is allocated at its first use: most of a large configuration is idle.
+    Wide(Box<[OnceBox<Padded<T>>]>),
+    /// A single, shared stripe, for the many small states of keys.
+    Narrow(T),
 }
 
 impl<T: Default> Striped<T> {
     pub fn wide() -> Self {
-        let striped = Self { wide: true, ..Self::narrow() };
-        // Loom does not see the `OnceCell`, so it would take the stripes' creation for a race.
+        let striped = Self::Wide((0..2 * *OWNED).map(|_| OnceBox::new()).collect());
+        // Loom does not see a `OnceBox`, so it would take a stripe's creation for a race.
         #[cfg(test)]
-        striped.get(SHARED);
+        (0..2 * *OWNED).for_each(|stripe| _ = striped.get(Stripe(stripe)));
         striped
     }
 
-    /// A single, shared stripe, for the many small states of keys.
     pub fn narrow() -> Self {
-        Self { stripes: OnceCell::new(), single: T::default(), wide: false }
+        Self::Narrow(T::default())
     }
 
-    /// The stripe's value, if this thread is its only writer.
-    #[inline]
+    #[inline(always)]
+    fn stripes(&self) -> &[OnceBox<Padded<T>>] {
+        if let Self::Wide(stripes) = self { stripes } else { &[] }
+    }
+
+    /// The stripe's value, if this thread is its only writer and has used it before.
+    #[inline(always)]
     pub fn owned(&self, stripe: Stripe) -> Option<&T> {
-        Some(&self.stripes.get()?.get(stripe.0).filter(|_| stripe.0.is_multiple_of(2))?.0)
+        Some(&self.stripes().get(stripe.0).filter(|_| stripe.0.is_multiple_of(2))?.get()?.0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, stripe: Stripe) -> &T {
-        match self.stripes.get().and_then(|stripes| stripes.get(stripe.0)) {
-            Some(padded) => &padded.0,
-            None if !self.wide => &self.single,
-            None => self.allocate(stripe),
+        match self {
+            Self::Wide(stripes) => &stripes[stripe.0].get().unwrap_or_else(|| Self::allocate(&stripes[stripe.0])).0,
+            Self::Narrow(value) => {
+                std::hint::cold_path();
+                value
+            }
         }
     }
 
     #[cold]
-    fn allocate(&self, stripe: Stripe) -> &T {
-        &self.stripes.get_or_init(|| (0..2 * *OWNED).map(|_| Padded::default()).collect())[stripe.0].0
+    fn allocate(stripe: &OnceBox<Padded<T>>) -> &Padded<T> {
+        stripe.get_or_init(Box::default)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        self.stripes.get().into_iter().flatten().map(|padded| &padded.0).chain([&self.single])
+        let single = if let Self::Narrow(value) = self { Some(value) } else { None };
+        self.stripes().iter().filter_map(|stripe| Some(&stripe.get()?.0)).chain(single)
     }
 
     pub fn is_in(&self, set: StripeSet, stripe: Stripe) -> bool {
@@ -134,7 +141,7 @@ impl<T: Default> Striped<T> {
     }
 
     fn bit(&self, stripe: Stripe) -> u128 {
-        if self.wide { 1 << stripe.0 } else { 1 }
+        if matches!(self, Self::Wide(_)) { 1 << stripe.0 } else { 1 }
     }
 
     pub fn among(&self, StripeSet(mut set): StripeSet) -> impl Iterator<Item = &T> {

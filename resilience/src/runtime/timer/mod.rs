@@ -12,12 +12,13 @@ pub(crate) use alarms::Alarm;
 pub(crate) use lazy::{LazyAlarm, LazyAlarms};
 
 use crate::runtime::clock::Time;
+use crate::runtime::seldom::Seldom;
 
 /// How long a task that has been woken may take to run, before it is taken for one that is not being polled.
 pub(crate) const GRACE: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
-pub(crate) struct Timer(Option<Alarm>);
+pub(crate) struct Timer(Seldom<Alarm>);
 
 impl Timer {
     /// Ready at `time` and never before. It replaces any earlier request.
@@ -26,9 +27,9 @@ impl Timer {
         if poll == Some(Poll::Pending) {
             return Poll::Pending;
         }
-        self.0 = None;
+        self.0.clear();
         poll.unwrap_or_else(|| {
-            self.0 = Some(Alarm::set(time, cx.waker()));
+            *self.0 = Some(Alarm::set(time, cx.waker()));
             Poll::Pending
         })
     }

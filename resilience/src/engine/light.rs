@@ -1,0 +1,419 @@
+//! A call that carries no more than the usual one needs, until it turns out to be another.
+//!
+//! The usual call has no key, is nested in no other, gets its permits at once, and succeeds at its first try. All of it
+//! is in this file. At the first sign of anything else it becomes a full [`Call`], which goes on from where it stood.
+
+use std::mem::ManuallyDrop;
+use std::task::{Context, Poll, Waker};
+
+use super::attempt::{Permits, State, Timing};
+use super::call::{Call, Terms};
+use super::context::{self, Frame, Notes};
+use super::decide::Repeat;
+use super::explain::has_span;
+use super::keeper::{Keeper, Kept};
+use super::on_retry::{OnRetry, Reporter};
+use super::picks::Picks;
+use super::plan::{Plan, States};
+use super::plan_cell::{PlanCell, PlanRef};
+use super::pooled::PooledCall;
+use super::settle::{Classified, Ended, Outcome};
+use super::stall::Watch;
+use crate::base::classify::Verdict;
+use crate::base::priority::Priority;
+use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
+use crate::mechanism::bulkhead::Slot;
+use crate::mechanism::circuit::Ticket;
+use crate::mechanism::counters::Counter;
+use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::sync::Stripe;
+
+/// Dropping it releases its permits, so it is declared to outlive the body's future.
+pub struct LightCall {
+    stage: Stage,
+    /// As in the full call's [`Attempt`](super::attempt::Attempt).
+    in_body: bool,
+    terms: Terms,
+    /// Empty once the full call has it.
+    plan: ManuallyDrop<PlanRef>,
+    ticket: Option<Ticket>,
+    /// Only if the plan needs the clock.
+    started: Option<Time>,
+    retry_after: OptionalDuration,
+    watch: Option<Watch>,
+    picks: ManuallyDrop<Picks>,
+    full: ManuallyDrop<Option<PooledCall>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    /// It holds a permit of each state that its plan has.
+    Running,
+    /// By its circuit, during a break.
+    Refused,
+    Done,
+    Full,
+}
+
+impl PlanCell {
+    /// A call of a function or a closure, which is repeated only if the code has agreed to that. Nothing is taken or
+    /// counted until it is polled.
+    #[inline(always)]
+    pub fn call_of_body(&self) -> LightCall {
+        let plan = self.current();
+        let repeat = plan.body_repeat;
+        LightCall::on(plan, repeat)
+    }
+
+    /// A call whose caller knows by itself how it may be repeated.
+    #[inline(always)]
+    pub fn light_call(&self, repeat: Repeat) -> LightCall {
+        LightCall::on(self.current(), repeat)
+    }
+}
+
+impl LightCall {
+    #[inline(always)]
+    fn on(plan: PlanRef, repeat: Repeat) -> Self {
+        Self {
+            stage: Stage::New,
+            in_body: false,
+            terms: Terms::new(repeat),
+            plan: ManuallyDrop::new(plan),
+            ticket: None,
+            started: None,
+            retry_after: OptionalDuration::NONE,
+            watch: None,
+            picks: ManuallyDrop::default(),
+            full: ManuallyDrop::new(None),
+        }
+    }
+
+    /// Says that the caller has a fallback.
+    #[inline]
+    pub fn set_fallback(&mut self) {
+        self.terms().has_fallback = true;
+    }
+
+    /// It does nothing once the call has been polled.
+    #[inline]
+    pub fn set_priority(&mut self, priority: Priority) {
+        if self.stage == Stage::New {
+            self.terms.priority = Some(priority);
+        } else {
+            self.full().set_priority(priority);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn terms(&mut self) -> &mut Terms {
+        self.full.as_mut().map_or(&mut self.terms, |call| &mut call.params.terms)
+    }
+
+    #[inline(always)]
+    pub(crate) fn plan(&self) -> &Plan {
+        self.full.as_ref().map_or_else(|| &**self.plan, |call| call.plan())
+    }
+
+    /// As [`Call::poll_attempt`].
+    #[inline(always)]
+    pub(super) fn poll_attempt<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut sleep_until: impl FnMut(Time, &mut Context<'_>) -> Poll<()>,
+        body: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Result<T, RejectionKind>> {
+        if !self.admit() {
+            if self.stage == Stage::Refused {
+                return Poll::Ready(Err(RejectionKind::CircuitOpen));
+            }
+            return self.in_full(move |call| call.poll_attempt(cx, sleep_until, body));
+        }
+        let cutoff = self.cutoff();
+        if let Poll::Ready(output) = self.enter(cutoff, || body(cx)) {
+            return Poll::Ready(Ok(output));
+        }
+        let is_due = cutoff.is_some_and(|cutoff| sleep_until(cutoff, cx).is_ready());
+        if !is_due && self.stage == Stage::Running && self.keep_watch(cx.waker()) {
+            return Poll::Pending;
+        }
+        let sleep_until =
+            move |time, cx: &mut Context<'_>| if is_due { Poll::Ready(()) } else { sleep_until(time, cx) };
+        self.in_full(move |call| call.poll_limits(cx, sleep_until)).map(Err)
+    }
+
+    /// As [`Call::attempt_blocking`].
+    #[inline(always)]
+    pub fn attempt_blocking<R>(&mut self, body: impl FnOnce() -> R) -> Result<R, RejectionKind> {
+        if self.admit() {
+            Ok(self.enter(self.cutoff(), body))
+        } else if self.stage == Stage::Refused {
+            Err(RejectionKind::CircuitOpen)
+        } else {
+            self.in_full(|call| call.attempt_blocking(body))
+        }
+    }
+
+    /// Whether the body may run, with the call still light.
+    #[inline(always)]
+    fn admit(&mut self) -> bool {
+        if self.stage != Stage::New {
+            return self.stage == Stage::Running;
+        }
+        let plan = &**self.plan;
+        // A nested call may be able to share the ticket or borrow the slot of the attempt around it.
+        if !plan.is_light || context::is_in_use() {
+            return false;
+        }
+        let (started, mut permits) = (plan.needs_clock.then(clock::now), Permits::default());
+        let is_admitted = permits.take_free(&plan.states, 1);
+        if is_admitted {
+            (self.stage, self.ticket, self.started) = (Stage::Running, permits.ticket, started);
+        } else {
+            self.stop_short(permits.ticket, permits.notes.tokens_used);
+        }
+        is_admitted
+    }
+
+    /// It has got no more than these.
+    #[cold]
+    #[inline(never)]
+    fn stop_short(&mut self, ticket: Option<Ticket>, tokens: Option<u32>) {
+        let circuit = self.plan.states.circuit().filter(|_| ticket.is_none());
+        if let Some(retry_after) = circuit.and_then(|circuit| circuit.refuse_in_break(false, circuit.now())) {
+            (self.stage, self.retry_after) = (Stage::Refused, OptionalDuration::new(Some(retry_after)));
+        } else {
+            let permits = &mut self.full().attempt.permits;
+            (permits.ticket, permits.notes.tokens_used) = (ticket, tokens);
+        }
+    }
+
+    #[inline(always)]
+    fn cutoff(&self) -> Option<Time> {
+        self.started?.after(self.plan.first_limit)
+    }
+
+    /// As [`Call::enter`].
+    #[inline(always)]
+    fn enter<R>(&mut self, cutoff: Option<Time>, body: impl FnOnce() -> R) -> R {
+        /// Keeps the notes even if the body panics.
+        struct Entered<'a> {
+            call: &'a mut LightCall,
+            changed: Option<Notes>,
+        }
+        impl Drop for Entered<'_> {
+            #[inline(always)]
+            fn drop(&mut self) {
+                if let Some(notes) = self.changed {
+                    self.call.keep(notes);
+                }
+            }
+        }
+
+        let plan = &**self.plan;
+        let (frame, notes) = (Frame { cutoff, priority: self.terms.priority, ..plan.frame }, self.permits(plan).notes);
+        let mut entered = Entered { call: self, changed: None };
+        entered.call.in_body = true;
+        let keep = |notes| entered.changed = Some(notes);
+        let output = entered.call.picks.lend(|| context::run_with(frame, notes, keep, body));
+        entered.call.in_body = false;
+        output
+    }
+
+    /// The body, or a call nested in it, may have changed its notes.
+    fn keep(&mut self, notes: Notes) {
+        if notes != self.permits(&self.plan).notes {
+            self.full().attempt.permits.notes = notes;
+        }
+    }
+
+    /// The body has to wait. Says whether that is still nothing out of the ordinary.
+    #[inline(always)]
+    fn keep_watch(&mut self, waker: &Waker) -> bool {
+        let plan = &**self.plan;
+        match &self.watch {
+            Some(watch) => !watch.has_rung(plan, waker),
+            None => {
+                self.watch = Watch::begin(plan, plan.states.circuit(), waker);
+                true
+            }
+        }
+    }
+
+    /// As [`Call::settle`].
+    #[inline(always)]
+    pub fn settle<T, E, H: OnRetry<E>>(
+        &mut self,
+        outcome: Outcome<T, E>,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+        reject: impl FnOnce(Rejection) -> E,
+        keeper: &mut impl Keeper<T, E>,
+        reporter: Reporter<'_, E, H>,
+    ) -> Option<Ended<T, E>> {
+        if self.stage == Stage::Refused && self.end_unobserved() {
+            return Some(Ended::with(Err(reject(self.rejection()))));
+        }
+        match self.settle_first_try(outcome, classify) {
+            Ok(result) => Some(Ended::with(result)),
+            Err(other) => self.full().settle_any(other, reject, keeper, reporter),
+        }
+    }
+
+    /// As [`Call::settle_last`].
+    #[inline(always)]
+    pub fn settle_last<T, E>(
+        &mut self,
+        outcome: Outcome<T, E>,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+        reject: impl FnOnce(Rejection) -> E,
+        describe: fn(&E) -> Option<String>,
+    ) -> Ended<T, E> {
+        if self.stage == Stage::Refused && self.end_unobserved() {
+            return Ended::with(Err(reject(self.rejection())));
+        }
+        match self.settle_first_try(outcome, classify) {
+            Ok(result) => Ended::with(result),
+            Err(other) => self.full().settle_any_last(other, reject, describe),
+        }
+    }
+
+    #[inline(always)]
+    fn settle_first_try<T, E>(
+        &mut self,
+        outcome: Outcome<T, E>,
+        classify: impl FnOnce(&Result<T, E>) -> Verdict,
+    ) -> Result<Result<T, E>, Kept<T, E>> {
+        let result = match outcome {
+            Ok(Ok(value)) if self.stage == Stage::Running => Ok(value),
+            outcome => return self.in_full(move |call| call.settle_first_try(outcome, classify)),
+        };
+        let verdict = context::with_attempt(1, || classify(&result));
+        if !verdict.is_plain_success() {
+            let classified = Classified::of_result(&result, verdict);
+            return Err(Kept(Ok(result), classified));
+        }
+        self.succeed();
+        Ok(result)
+    }
+
+    #[inline(always)]
+    fn succeed(&mut self) {
+        self.picks.succeed();
+        let (plan, stripe) = (&**self.plan, Stripe::current());
+        let soon = self.watch.as_ref().map(|watch| watch.answer(plan));
+        plan.policy_state.count_end(
+            stripe,
+            Counter::FirstTrySuccess(self.terms.priority.unwrap_or_default()),
+            self.started,
+        );
+        let mut permits = self.permits(plan);
+        if permits.return_free(&plan.states, 1, stripe, soon) {
+            self.stage = Stage::Done;
+        } else {
+            (self.ticket, self.watch) = (permits.ticket, None);
+            self.in_full(Call::return_permits);
+        }
+    }
+
+    /// Ends a refused call, unless there is more to do than to count it.
+    #[inline(never)]
+    fn end_unobserved(&mut self) -> bool {
+        let (plan, stripe) = (&**self.plan, Stripe::current());
+        let policy = &plan.policy_state;
+        if self.terms.has_fallback || policy.context.events.is_heard() || policy.latency.get().is_some() || has_span() {
+            return false;
+        }
+        policy.counters.add_on(stripe, Counter::Rejected(RejectionKind::CircuitOpen));
+        policy.counters.add_on(stripe, Counter::NotShed(self.terms.priority.unwrap_or_default()));
+        plan.allowance.iter().for_each(|_| policy.counters.add_on(stripe, Counter::OtherCall));
+        self.stage = Stage::Done;
+        true
+    }
+
+    #[inline]
+    fn rejection(&self) -> Rejection {
+        let kind = RejectionKind::CircuitOpen;
+        let circumstances = Circumstances { attempts: 0, may_have_run: false, is_excused: false, last_error: None };
+        Rejection::of_call(kind, self.plan.name_behind(kind).clone(), self.retry_after.get(), circumstances)
+    }
+
+    /// What it holds while it runs.
+    #[inline(always)]
+    fn permits(&self, plan: &Plan) -> Permits {
+        let notes = Notes { tokens_used: plan.states.rate_limit.as_ref().map(|_| 1), ..Notes::default() };
+        Permits {
+            ticket: self.ticket,
+            has_turn: false,
+            slot: plan.states.bulkhead.as_ref().map(|_| Slot::PLAIN),
+            notes,
+        }
+    }
+
+    /// Keeps the full call's code out of the light one's way.
+    #[cold]
+    #[inline(never)]
+    fn in_full<R>(&mut self, step: impl FnOnce(&mut Call) -> R) -> R {
+        step(self.full())
+    }
+
+    /// For a caller that knows from the start that the call will not be light, and has room for it.
+    #[inline(always)]
+    pub fn into_full(self) -> Call {
+        let mut new = ManuallyDrop::new(self);
+        Call::on(new.plan.take(), new.terms)
+    }
+
+    /// The full call, which it is from here on.
+    #[inline]
+    pub fn full(&mut self) -> &mut Call {
+        if self.full.is_none() {
+            self.grow();
+        }
+        self.full.as_mut().expect("it has just grown")
+    }
+
+    #[inline(never)]
+    fn grow(&mut self) {
+        let mut full = PooledCall::new(|| Call::on(self.plan.take(), self.terms));
+        let call = &mut *full;
+        match std::mem::replace(&mut self.stage, Stage::Full) {
+            Stage::Running => {
+                self.started.into_iter().for_each(|now| call.start_clocks(now));
+                let times_out = self.started.and_then(|now| now.after(call.plan().policy.timeout));
+                call.attempt.state = State::Running(Timing { started: self.started, times_out });
+                (call.attempt.permits, call.attempt.watch) = (self.permits(call.plan()), self.watch);
+                (call.attempt.has_entered, call.picks) = (true, std::mem::take(&mut *self.picks));
+            }
+            Stage::Refused => {
+                call.start_clocks(clock::now());
+                call.refuse(RejectionKind::CircuitOpen, self.retry_after.get());
+            }
+            Stage::Done => call.attempt.state = State::Done,
+            Stage::New | Stage::Full => {}
+        }
+        *self.full = Some(full);
+    }
+
+    /// Cancels the call, unless it is over or has not begun.
+    #[inline(never)]
+    fn end(&mut self) {
+        if self.stage == Stage::Running {
+            self.grow();
+        }
+        match self.full.take() {
+            Some(mut call) => call.attempt.in_body |= self.in_body,
+            None => drop(self.plan.take()),
+        }
+    }
+}
+
+impl Drop for LightCall {
+    /// No field has a drop of its own, so that this is small enough to be inlined.
+    #[inline(always)]
+    fn drop(&mut self) {
+        if !(self.stage == Stage::Done && self.plan.put_back()) {
+            self.end();
+        }
+    }
+}
