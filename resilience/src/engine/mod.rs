@@ -11,7 +11,7 @@
 //! 2. `enter` runs the body (`call.rs`).
 //! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
 //!
-//! Most calls never get that far: a [`LightCall`] stands in for them while all goes well (`light.rs`). `first_try.rs`
+//! Most calls never get that far: a [`LightCall`] stands in for them while all goes well (`light/`). `first_try.rs`
 //! has the ways that both take and return permits without a lock.
 //!
 //! `driver.rs` drives one attempt at a time, `hedge.rs` several at once, and `stream.rs` a result that arrives in parts.

@@ -1,16 +1,19 @@
 //! A call that carries no more than the usual one needs, until it turns out to be another.
 //!
 //! The usual call has no key, is nested in no other, gets its permits at once, and succeeds at its first try. All of it
-//! is in this file. At the first sign of anything else it becomes a full [`Call`], which goes on from where it stood.
+//! is in this file. At the first sign of anything else it becomes a full [`Call`] (`grow.rs`), unless that is only a
+//! refusal by an open circuit (`refusal.rs`).
+
+mod grow;
+mod refusal;
 
 use std::mem::ManuallyDrop;
 use std::task::{Context, Poll, Waker};
 
-use super::attempt::{Permits, State, Timing};
+use super::attempt::Permits;
 use super::call::{Call, Terms};
 use super::context::{self, Frame, Notes};
 use super::decide::Repeat;
-use super::explain::has_span;
 use super::keeper::{Keeper, Kept};
 use super::on_retry::{OnRetry, Reporter};
 use super::picks::Picks;
@@ -21,7 +24,7 @@ use super::settle::{Classified, Ended, Outcome};
 use super::stall::Watch;
 use crate::base::classify::Verdict;
 use crate::base::priority::Priority;
-use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
+use crate::base::rejection::{Rejection, RejectionKind};
 use crate::mechanism::bulkhead::Slot;
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::Counter;
@@ -176,19 +179,6 @@ impl LightCall {
         is_admitted
     }
 
-    /// It has got no more than these.
-    #[cold]
-    #[inline(never)]
-    fn stop_short(&mut self, ticket: Option<Ticket>, tokens: Option<u32>) {
-        let circuit = self.plan.states.circuit().filter(|_| ticket.is_none());
-        if let Some(retry_after) = circuit.and_then(|circuit| circuit.refuse_in_break(false, circuit.now())) {
-            (self.stage, self.retry_after) = (Stage::Refused, OptionalDuration::new(Some(retry_after)));
-        } else {
-            let permits = &mut self.full().attempt.permits;
-            (permits.ticket, permits.notes.tokens_used) = (ticket, tokens);
-        }
-    }
-
     #[inline(always)]
     fn cutoff(&self) -> Option<Time> {
         self.started?.after(self.plan.first_limit)
@@ -316,28 +306,6 @@ impl LightCall {
         }
     }
 
-    /// Ends a refused call, unless there is more to do than to count it.
-    #[inline(never)]
-    fn end_unobserved(&mut self) -> bool {
-        let (plan, stripe) = (&**self.plan, Stripe::current());
-        let policy = &plan.policy_state;
-        if self.terms.has_fallback || policy.context.events.is_heard() || policy.latency.get().is_some() || has_span() {
-            return false;
-        }
-        policy.counters.add_on(stripe, Counter::Rejected(RejectionKind::CircuitOpen));
-        policy.counters.add_on(stripe, Counter::NotShed(self.terms.priority.unwrap_or_default()));
-        plan.allowance.iter().for_each(|_| policy.counters.add_on(stripe, Counter::OtherCall));
-        self.stage = Stage::Done;
-        true
-    }
-
-    #[inline]
-    fn rejection(&self) -> Rejection {
-        let kind = RejectionKind::CircuitOpen;
-        let circumstances = Circumstances { attempts: 0, may_have_run: false, is_excused: false, last_error: None };
-        Rejection::of_call(kind, self.plan.name_behind(kind).clone(), self.retry_after.get(), circumstances)
-    }
-
     /// What it holds while it runs.
     #[inline(always)]
     fn permits(&self, plan: &Plan) -> Permits {
@@ -347,73 +315,6 @@ impl LightCall {
             has_turn: false,
             slot: plan.states.bulkhead.as_ref().map(|_| Slot::PLAIN),
             notes,
-        }
-    }
-
-    /// Keeps the full call's code out of the light one's way.
-    #[cold]
-    #[inline(never)]
-    fn in_full<R>(&mut self, step: impl FnOnce(&mut Call) -> R) -> R {
-        step(self.full())
-    }
-
-    /// For a caller that knows from the start that the call will not be light, and has room for it.
-    #[inline(always)]
-    pub fn into_full(self) -> Call {
-        let mut new = ManuallyDrop::new(self);
-        Call::on(new.plan.take(), new.terms)
-    }
-
-    /// The full call, which it is from here on.
-    #[inline]
-    pub fn full(&mut self) -> &mut Call {
-        if self.full.is_none() {
-            self.grow();
-        }
-        self.full.as_mut().expect("it has just grown")
-    }
-
-    #[inline(never)]
-    fn grow(&mut self) {
-        let mut full = PooledCall::new(|| Call::on(self.plan.take(), self.terms));
-        let call = &mut *full;
-        match std::mem::replace(&mut self.stage, Stage::Full) {
-            Stage::Running => {
-                self.started.into_iter().for_each(|now| call.start_clocks(now));
-                let times_out = self.started.and_then(|now| now.after(call.plan().policy.timeout));
-                call.attempt.state = State::Running(Timing { started: self.started, times_out });
-                (call.attempt.permits, call.attempt.watch) = (self.permits(call.plan()), self.watch);
-                (call.attempt.has_entered, call.picks) = (true, std::mem::take(&mut *self.picks));
-            }
-            Stage::Refused => {
-                call.start_clocks(clock::now());
-                call.refuse(RejectionKind::CircuitOpen, self.retry_after.get());
-            }
-            Stage::Done => call.attempt.state = State::Done,
-            Stage::New | Stage::Full => {}
-        }
-        *self.full = Some(full);
-    }
-
-    /// Cancels the call, unless it is over or has not begun.
-    #[inline(never)]
-    fn end(&mut self) {
-        if self.stage == Stage::Running {
-            self.grow();
-        }
-        match self.full.take() {
-            Some(mut call) => call.attempt.in_body |= self.in_body,
-            None => drop(self.plan.take()),
-        }
-    }
-}
-
-impl Drop for LightCall {
-    /// No field has a drop of its own, so that this is small enough to be inlined.
-    #[inline(always)]
-    fn drop(&mut self) {
-        if !(self.stage == Stage::Done && self.plan.put_back()) {
-            self.end();
         }
     }
 }
