@@ -61,7 +61,7 @@ impl Terms {
     }
 
     /// Of several limits, the strictest holds.
-    #[cfg(any(feature = "http", feature = "tower"))]
+    #[cfg(any(feature = "axum", feature = "reqwest", feature = "tower"))]
     #[inline]
     pub fn limit_repeats(&mut self, repeat: Repeat) {
         self.repeat = self.repeat.max(repeat);
@@ -141,7 +141,7 @@ pub(super) struct Cutoff {
     pub limit: RejectionKind,
 }
 
-#[cfg(any(test, feature = "http"))]
+#[cfg(any(test, feature = "axum", feature = "reqwest", feature = "tonic"))]
 impl super::PlanCell {
     /// A call under the current plan. Nothing is taken or counted until it is polled.
     #[inline(always)]
@@ -217,7 +217,7 @@ impl Call {
         self.params.plan.clone()
     }
 
-    #[cfg(feature = "http")]
+    #[cfg(any(feature = "axum", feature = "reqwest", feature = "tonic"))]
     #[inline]
     pub(crate) fn terms(&mut self) -> &mut Terms {
         &mut self.params.terms

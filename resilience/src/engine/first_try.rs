@@ -7,6 +7,7 @@ use super::call::Call;
 use super::context;
 use super::plan::States;
 use crate::base::classify::{Health, Verdict};
+use crate::mechanism::bulkhead::{ConcurrencyLimiter, Slot};
 use crate::mechanism::counters::Counter;
 use crate::runtime::clock::{self, Time};
 use crate::runtime::sync::Stripe;
@@ -18,7 +19,7 @@ impl Call {
         // A nested call may be able to share the ticket or borrow the slot of the attempt around it.
         !context::is_in_use()
             && self.plan().policy.patience.is_none()
-            && self.attempt.permits.take_free(&self.params, self.params.cost)
+            && self.attempt.permits.take_free(&self.params, self.params.cost, |_| None)
     }
 
     /// Ends the call if this verdict makes it a first-try success.
@@ -46,8 +47,14 @@ impl Call {
 }
 
 impl Permits {
+    /// `or_slot` is asked if no slot is parked.
     #[inline(always)]
-    pub(super) fn take_free(&mut self, states: &impl States, cost: u32) -> bool {
+    pub(super) fn take_free(
+        &mut self,
+        states: &impl States,
+        cost: u32,
+        or_slot: impl FnOnce(&ConcurrencyLimiter) -> Option<Slot>,
+    ) -> bool {
         if let Some(circuit) = states.circuit() {
             let Some(ticket) = circuit.admit_if_untimed() else { return false };
             self.ticket = Some(ticket);
@@ -59,7 +66,7 @@ impl Permits {
             self.notes.tokens_used = Some(cost);
         }
         if let Some(bulkhead) = states.bulkhead() {
-            let Some(slot) = bulkhead.take_parked(Stripe::current()).or_else(|| bulkhead.take_spare()) else {
+            let Some(slot) = bulkhead.take_parked(Stripe::current()).or_else(|| or_slot(bulkhead)) else {
                 return false;
             };
             self.slot = Some(slot);

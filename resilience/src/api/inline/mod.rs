@@ -34,6 +34,20 @@ impl Retry {
     /// # Ok(()) }
     /// ```
     ///
+    /// The closure may change what it captures, but its future may not: change it before the `async` block, or use
+    /// [`run_with`](Self::run_with).
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() {
+    /// let mut tries = 0;
+    /// let result = resilience::Retry::new().run(|| {
+    ///     tries += 1;
+    ///     async move { if tries < 3 { Err("not yet") } else { Ok(tries) } }
+    /// });
+    /// assert_eq!(result.await, Ok(3));
+    /// # }
+    /// ```
+    ///
     /// It is nested like any call: it begins no wait that would outlast an enclosing deadline, repeats no unsafe step, and
     /// adds its retries to an enclosing call's without multiplying them. It has no `budget`, no metrics and no entry in a
     /// file; a [`Policy`](crate::Policy) has those. An option that is out of range is logged as an error when an attempt

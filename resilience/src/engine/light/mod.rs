@@ -25,7 +25,7 @@ use super::stall::Watch;
 use crate::base::classify::Verdict;
 use crate::base::priority::Priority;
 use crate::base::rejection::{Rejection, RejectionKind};
-use crate::mechanism::bulkhead::Slot;
+use crate::mechanism::bulkhead::{ConcurrencyLimiter, Slot};
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::Counter;
 use crate::runtime::clock::{self, OptionalDuration, Time};
@@ -170,7 +170,7 @@ impl LightCall {
             return false;
         }
         let (started, mut permits) = (plan.needs_clock.then(clock::now), Permits::default());
-        let is_admitted = permits.take_free(&plan.states, 1);
+        let is_admitted = permits.take_free(&plan.states, 1, ConcurrencyLimiter::take_spare);
         if is_admitted {
             (self.stage, self.ticket, self.started) = (Stage::Running, permits.ticket, started);
         } else {
