@@ -37,11 +37,12 @@ pub struct Contender {
     pub name: &'static str,
     caller: Box<dyn Batches>,
     succeeds: bool,
+    can_wait: bool,
 }
 
 impl Contender {
     pub fn new(name: &'static str, caller: impl Caller) -> Self {
-        Self { name, caller: Box::new(caller), succeeds: true }
+        Self { name, caller: Box::new(caller), succeeds: true, can_wait: true }
     }
 
     /// Opens the contender's circuit with real failures. From then on every call must be refused.
@@ -49,6 +50,11 @@ impl Contender {
         self.succeeds = false;
         self.run(0..100, Reply::Failure);
         self
+    }
+
+    /// Its body blocks, so a call is never parked.
+    pub fn blocking(self) -> Self {
+        Self { can_wait: false, ..self }
     }
 
     pub fn succeeds(&self) -> bool {
@@ -68,7 +74,7 @@ impl Contender {
 
     /// The bytes, future and heap, that `calls` calls hold while they wait for the dependency.
     pub fn parked_bytes(&self, calls: usize) -> isize {
-        self.caller.parked_bytes(calls)
+        if self.can_wait { self.caller.parked_bytes(calls) } else { 0 }
     }
 }
 

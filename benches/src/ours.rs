@@ -89,13 +89,16 @@ pub fn blocking() -> Vec<Contender> {
         serve_at_once(request)
     }
     let policy = build(standard_policy("blocking"));
-    vec![
+    [
         Contender::new("attribute", |request| async move { call(request) }),
         Contender::new(
             "builder",
             move |request| async move { policy.blocking(|| serve_at_once::<Error>(request)).call() },
         ),
     ]
+    .into_iter()
+    .map(Contender::blocking)
+    .collect()
 }
 
 pub fn async_twins() -> Vec<Contender> {

@@ -114,7 +114,11 @@ impl InlineCall {
         classify: impl FnOnce(&Result<T, E>) -> Verdict,
         on_retry: &mut impl OnRetry<E>,
     ) -> bool {
-        let verdict = context::with_attempt(self.attempt, || classify(result));
+        // Apart, so that for a value the usual classifier is seen to read nothing, and its context is never set.
+        let verdict = match result {
+            Ok(_) => context::with_attempt(self.attempt, || classify(result)),
+            Err(_) => classify_error(self.attempt, || classify(result)),
+        };
         if verdict.is_success() && self.stage == Stage::Running {
             self.picks.succeed();
             return false;
@@ -206,4 +210,9 @@ impl Drop for InlineCall {
             self.notes.forget_threads();
         }
     }
+}
+
+#[cold]
+fn classify_error(attempt: u32, classify: impl FnOnce() -> Verdict) -> Verdict {
+    context::with_attempt(attempt, classify)
 }
