@@ -83,7 +83,7 @@ impl Bucket {
     pub fn batch(&self) -> Option<u64> {
         let stays_below_capacity = self.level + LONGEST_BATCH * self.rate <= self.capacity;
         let amount = if stays_below_capacity { self.level } else { self.level.min(BATCH * self.rate) };
-        (amount >= 4 * self.token).then(|| (amount / self.token) as u64)
+        (stays_below_capacity || BATCH * self.rate >= 4 * self.token).then(|| (amount.max(0) / self.token) as u64)
     }
 
     pub fn updated(&self) -> Time {

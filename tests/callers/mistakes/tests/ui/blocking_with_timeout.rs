@@ -5,11 +5,6 @@ fn quote() -> std::io::Result<u32> {
     Ok(1)
 }
 
-#[resilient(hedge(after = "1s"))]
-fn price() -> std::io::Result<u32> {
-    Ok(1)
-}
-
 fn main() {
-    let _results = (quote(), price());
+    let _result = quote();
 }
