@@ -24,6 +24,8 @@ pub(super) struct Attempt {
     /// That was inside another attempt, which has yet to hear how it went.
     pub is_nested: bool,
     pub permits: Permits,
+    /// It is one of the batch of waiters that the circuit has let go.
+    pub has_turn: bool,
     /// When it might be admitted, if it was refused.
     pub retry_after: OptionalDuration,
     /// It has run out of time, but not through the dependency's fault.
@@ -79,8 +81,6 @@ pub(super) struct Timing {
 pub(super) struct Permits {
     /// The circuit's.
     pub ticket: Option<Ticket>,
-    /// It is one of the batch of waiters that the circuit has let go.
-    pub has_turn: bool,
     /// The bulkhead's.
     pub slot: Option<Slot>,
     /// The rate limit's tokens, and whatever else the body can change.
@@ -97,6 +97,7 @@ impl Attempt {
             has_entered: false,
             is_nested: false,
             permits: Permits::default(),
+            has_turn: false,
             retry_after: OptionalDuration::NONE,
             is_excused: false,
             grant: None,
@@ -155,7 +156,7 @@ impl Attempt {
     }
 
     pub fn end_turn(&mut self, params: &Params, end: TurnEnd) {
-        if let Some(circuit) = params.circuit().filter(|_| std::mem::take(&mut self.permits.has_turn)) {
+        if let Some(circuit) = params.circuit().filter(|_| std::mem::take(&mut self.has_turn)) {
             circuit.waiters().end_turn(end);
         }
     }

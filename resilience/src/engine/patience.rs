@@ -85,7 +85,7 @@ impl Call {
         if !self.waits_for_break(circuit.break_left(now).flatten(), now) {
             return None;
         }
-        self.attempt.permits.ticket = circuit.admit_patient(self.attempt.permits.has_turn, now);
+        self.attempt.permits.ticket = circuit.admit_patient(self.attempt.has_turn, now);
         if self.attempt.permits.ticket.is_some() {
             return Some(Ok(()));
         }
@@ -101,7 +101,7 @@ impl Call {
     pub(super) fn check_turn(&mut self, id: WaiterId, wait: Wait, now: Time, waker: &Waker) -> Result<(), Blocked> {
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
         match circuit.waiters().collect(id, waker) {
-            Turn::Come => self.attempt.permits.has_turn = true,
+            Turn::Come => self.attempt.has_turn = true,
             Turn::Waiting(_) if wait.until.is_some_and(|until| now >= until) || self.params.is_past_deadline(now) => {
                 circuit.waiters().leave(id);
             }

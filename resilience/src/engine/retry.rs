@@ -115,7 +115,7 @@ impl Call {
             return Ok(());
         }
         // The circuit paces its probes and its waiters, and needs them.
-        let is_paced = self.attempt.permits.ticket.is_some_and(Ticket::is_probe) || self.attempt.permits.has_turn;
+        let is_paced = self.attempt.permits.ticket.is_some_and(Ticket::is_probe) || self.attempt.has_turn;
         let permission = if is_paced { Permission::Granted } else { self.ask_budget(last_wait) };
         if permission < Permission::Granted {
             let overtime = self.await_retries(overtime, permission, last_wait, now);

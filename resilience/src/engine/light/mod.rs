@@ -310,11 +310,6 @@ impl LightCall {
     #[inline(always)]
     fn permits(&self, plan: &Plan) -> Permits {
         let notes = Notes { tokens_used: plan.states.rate_limit.as_ref().map(|_| 1), ..Notes::default() };
-        Permits {
-            ticket: self.ticket,
-            has_turn: false,
-            slot: plan.states.bulkhead.as_ref().map(|_| Slot::PLAIN),
-            notes,
-        }
+        Permits { ticket: self.ticket, slot: plan.states.bulkhead.as_ref().map(|_| Slot::PLAIN), notes }
     }
 }
