@@ -109,9 +109,11 @@ impl<T: Send + Sync + 'static> Replicas<T> {
     /// [`NoReplicas`](RejectionKind::NoReplicas) if the set is empty. It is not retried, and reaches the fallback.
     #[inline]
     pub fn pick(&self) -> Result<Picked<T>, Rejection> {
-        let picked =
-            pick(&self.set).and_then(|(value, load)| Some(Picked { value: value.downcast().ok()?, _load: load }));
-        picked.ok_or_else(|| Rejection::new(RejectionKind::NoReplicas, self.set.name()))
+        let mut load = None;
+        match pick(&self.set, &mut load).and_then(|value| value.downcast().ok()) {
+            Some(value) => Ok(Picked { value, _load: load }),
+            None => Err(Rejection::new(RejectionKind::NoReplicas, self.set.name())),
+        }
     }
 
     #[cfg(feature = "reqwest")]

@@ -1,5 +1,6 @@
 //! The way in: an attempt waits out its backoff, takes the circuit's ticket, its tokens and a slot, and starts.
 
+use std::cell::LazyCell;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ pub(super) enum Blocked {
 
 impl Call {
     /// Takes an attempt that is not yet running as far as it can go without waiting. `Ok` means that its body may run.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn admit(&mut self, waker: &Waker) -> Result<(), Blocked> {
         if !matches!(self.attempt.state, State::New) {
             return self.resume(waker);
@@ -37,9 +38,6 @@ impl Call {
         let now = if needs_clock { Some(self.begin()?) } else { None };
         if !self.take_free_permits() {
             self.take_permits(Some(waker))?;
-        } else if now.is_none() {
-            self.attempt.state = State::Running(Timing::default());
-            return Ok(());
         }
         self.start(now)
     }
@@ -89,7 +87,10 @@ impl Call {
             return admitted;
         }
         let Some(circuit) = self.params.circuit() else { return Ok(()) };
-        let ticket = circuit.admit(self.history.has_probed, circuit.now());
+        if let Some(left) = (!self.history.has_probed).then(|| circuit.refuse_deep_in_break()).flatten() {
+            return Err(self.refuse(CircuitOpen, left.get()));
+        }
+        let ticket = circuit.admit(self.history.has_probed, clock::now());
         self.attempt.permits.ticket = ticket.ok();
         ticket.map(drop).map_err(|retry_after| self.refuse(CircuitOpen, Some(retry_after)))
     }
@@ -102,7 +103,9 @@ impl Call {
                 self.attempt.permits.notes.tokens_used = Some(self.params.cost);
                 Ok(())
             }
-            Tokens::Queued { id, max_wait, due } => Err(self.queue_for(WaitOn::Tokens(id, due), max_wait)),
+            Tokens::Queued { id, max_wait, due } => {
+                Err(self.queue_for(WaitOn::Tokens(id, due), max_wait, clock::now()))
+            }
             Tokens::Refused(retry_after) => Err(self.refuse(RateLimited, retry_after)),
             Tokens::Undefined => Err(self.refuse(UnknownPolicy, None)),
         }
@@ -114,14 +117,15 @@ impl Call {
         };
         let lender = context::lender(StateId::of(bulkhead));
         let parked = lender.is_none().then(|| bulkhead.take_parked(Stripe::current())).flatten();
-        let acquired = parked.map_or_else(|| bulkhead.acquire(lender, self.caller(), waker), Acquired::Slot);
+        let now = LazyCell::new(clock::now);
+        let acquired = parked.map_or_else(|| bulkhead.acquire(lender, self.caller(), waker, || *now), Acquired::Slot);
         if !matches!(acquired, Acquired::Slot(_)) {
             // The attempts that hold the slots may have stalled.
             self.lazy_alarms().ring_due(clock::soon());
         }
         match acquired {
             Acquired::Slot(slot) => self.attempt.permits.slot = Some(slot),
-            Acquired::Queued(id, max_wait) => return Err(self.queue_for(WaitOn::Slot(id), max_wait)),
+            Acquired::Queued(id, max_wait) => return Err(self.queue_for(WaitOn::Slot(id), max_wait, *now)),
             Acquired::Full => return Err(self.refuse(BulkheadFull, None)),
         }
         Ok(())
@@ -159,13 +163,18 @@ impl Call {
     }
 
     /// Starts the attempt, and its clock if anything reads that. `now` is the time, if it is known.
-    #[inline(never)]
+    #[inline(always)]
     fn start(&mut self, now: Option<Time>) -> Result<(), Blocked> {
         let permits = &self.attempt.permits;
-        if now.is_none() && !permits.ticket.is_some_and(Ticket::is_timed) && permits.slot != Some(Slot::MEASURED) {
-            self.attempt.state = State::Running(Timing::default());
-            return Ok(());
+        if now.is_some() || permits.ticket.is_some_and(Ticket::is_timed) || permits.slot == Some(Slot::MEASURED) {
+            return self.start_timed(now);
         }
+        self.attempt.state = State::Running(Timing::default());
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn start_timed(&mut self, now: Option<Time>) -> Result<(), Blocked> {
         // Admitting a probe has run the listeners, whose time is not the body's.
         let now = now.filter(|_| !self.attempt.permits.ticket.is_some_and(Ticket::is_probe)).unwrap_or_else(clock::now);
         if self.plan().hedge.is_some() {
@@ -219,7 +228,7 @@ impl Call {
         }
         self.take_permits(Some(waker))?;
         self.trace_start();
-        self.start(Some(now))?;
+        self.start_timed(Some(now))?;
         self.list_rerun(waker);
         Ok(())
     }

@@ -17,8 +17,8 @@ pub(super) struct Attempt {
     /// From 1.
     pub number: u32,
     pub state: State,
-    /// Its body is being polled, so a call that is dropped now is unwinding from the body's panic.
-    pub in_body: bool,
+    /// Its body has, so its call is about to be dropped.
+    pub has_panicked: bool,
     /// Its body has been polled.
     pub has_entered: bool,
     /// That was inside another attempt, which has yet to hear how it went.
@@ -93,7 +93,7 @@ impl Attempt {
         Self {
             number,
             state,
-            in_body: false,
+            has_panicked: false,
             has_entered: false,
             is_nested: false,
             permits: Permits::default(),
@@ -149,6 +149,7 @@ impl Attempt {
         let Timing { started, times_out } = self.timing();
         let timed_out_from = started.filter(|_| times_out.is_some_and(|times_out| clock::now() >= times_out));
         let is_repeat = self.number > 1 && !ticket.is_per_call();
+        // `record` would count it too, but by the exact clock.
         if health.is_answer() && !timed && circuit.count_success(ticket, Stripe::current(), clock::soon()) {
             return;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::attempt::{Attempt, State};
-use super::context::{self, Frame, StateId};
+use super::context::{self, Frame, Notes, Owner, StateId};
 use super::decide::Repeat;
 use super::explain::Waited;
 use super::picks::Picks;
@@ -240,21 +240,9 @@ impl Call {
         if !self.attempt.has_entered && context::is_in_use() {
             self.begin_nested();
         }
-        let Self { params, attempt, picks, .. } = self;
-        attempt.has_entered = true;
-        let frame = Frame {
-            attempt: Some(attempt.number),
-            cutoff: clock::earliest(params.deadline, times_out),
-            circuit: params.circuit().map(StateId::of),
-            bulkhead: params.bulkhead().map(StateId::of),
-            priority: params.terms.priority,
-            vouches: params.plan.vouches,
-            ends_here: true,
-        };
-        attempt.in_body = true;
-        let output = picks.lend(|| context::run_in(frame, &mut attempt.permits.notes, body));
-        attempt.in_body = false;
-        output
+        self.attempt.has_entered = true;
+        let cutoff = clock::earliest(self.params.deadline, times_out);
+        context::run_with(&mut Entered { call: self, cutoff }, body)
     }
 
     #[inline]
@@ -267,6 +255,46 @@ impl Call {
     pub(super) fn emit(&self, event: impl FnOnce(Arc<str>) -> Event) {
         let policy = &self.plan().policy_state;
         policy.context.events.emit_with(|| event(policy.name.clone()));
+    }
+}
+
+/// A call whose body is being polled.
+struct Entered<'a> {
+    call: &'a mut Call,
+    cutoff: Option<Time>,
+}
+
+impl Owner for Entered<'_> {
+    #[inline(always)]
+    fn frame(&self) -> Frame {
+        let Call { params, attempt, .. } = &*self.call;
+        Frame {
+            attempt: Some(attempt.number),
+            cutoff: self.cutoff,
+            circuit: params.circuit().map(StateId::of),
+            bulkhead: params.bulkhead().map(StateId::of),
+            priority: params.terms.priority,
+            vouches: params.plan.vouches,
+            ends_here: true,
+        }
+    }
+
+    #[inline(always)]
+    fn notes(&self) -> Option<Notes> {
+        Some(self.call.attempt.permits.notes)
+    }
+
+    fn keep(&mut self, notes: Notes) {
+        self.call.attempt.permits.notes = notes;
+    }
+
+    #[inline(always)]
+    fn picks(&mut self) -> &mut Picks {
+        &mut self.call.picks
+    }
+
+    fn note_panic(&mut self) {
+        self.call.attempt.has_panicked = true;
     }
 }
 

@@ -3,6 +3,7 @@
 //! The attribute awaits [`Call::attempt`] in a loop of its own, since each attempt borrows the function's arguments.
 //! Callers that have a closure use the same loop in [`Attempts`].
 
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -20,7 +21,6 @@ use super::settle::{Ended, Outcome};
 use crate::base::classify::Verdict;
 use crate::base::rejection::{Rejection, RejectionKind};
 use crate::runtime::clock::Time;
-use crate::runtime::seldom::Seldom;
 use crate::runtime::timer::Timer;
 
 impl Call {
@@ -139,7 +139,8 @@ pin_project! {
     pub(crate) struct Attempts<Fut, K, C: EitherCall = Call> {
         #[pin]
         body: Option<Fut>,
-        hedges: Seldom<Hedges<Fut>>,
+        // Nothing is dropped while it is empty.
+        hedges: ManuallyDrop<Hedges<Fut>>,
         kept: K,
         timer: Timer,
         call: C,
@@ -148,11 +149,19 @@ pin_project! {
     impl<Fut, K, C: EitherCall> PinnedDrop for Attempts<Fut, K, C> {
         #[inline]
         fn drop(this: Pin<&mut Self>) {
-            let this = this.project();
-            if let Some(hedges) = this.hedges.as_mut().filter(|hedges| !hedges.is_empty()) {
-                hedges.cancel(this.call.full(), this.body);
+            if !this.hedges.is_empty() {
+                this.cancel_hedges();
             }
         }
+    }
+}
+
+impl<Fut, K, C: EitherCall> Attempts<Fut, K, C> {
+    #[cold]
+    #[inline(never)]
+    fn cancel_hedges(self: Pin<&mut Self>) {
+        let this = self.project();
+        std::mem::take(&mut **this.hedges).cancel(this.call.full(), this.body);
     }
 }
 
@@ -160,7 +169,7 @@ impl<Fut, K: Default, C: EitherCall> Attempts<Fut, K, C> {
     /// `body` is the first attempt's future, if that exists already.
     #[inline]
     pub fn new(call: C, body: Option<Fut>) -> Self {
-        Self { body, kept: K::default(), hedges: Seldom::default(), timer: Timer::default(), call }
+        Self { body, kept: K::default(), hedges: ManuallyDrop::default(), timer: Timer::default(), call }
     }
 
     #[inline]
@@ -194,8 +203,7 @@ impl<T, E, Fut: Future<Output = Result<T, E>>, K: Keeper<T, E>, C: EitherCall> A
             let settle = |call: &mut Call, outcome: &Outcome<T, E>, others_running| {
                 call.settle_hedged(outcome, others_running, &mut classify, &mut reject, &mut reporter)
             };
-            let (outcome, classified) =
-                ready!(this.hedges.get_or_insert_default().poll(call, this.body, this.timer, cx, make, settle));
+            let (outcome, classified) = ready!(this.hedges.poll(call, this.body, this.timer, cx, make, settle));
             return Poll::Ready(call.make_result(outcome, classified, reject));
         }
         loop {

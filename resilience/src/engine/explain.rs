@@ -56,10 +56,14 @@ fn in_span(record: impl FnOnce(&Span)) {
 }
 
 /// Whether the caller has a span.
+#[inline]
 pub(super) fn has_span() -> bool {
-    let mut has_span = false;
-    in_span(|_| has_span = true);
-    has_span
+    fn look() -> bool {
+        let mut has_span = false;
+        in_span(|_| has_span = true);
+        has_span
+    }
+    LevelFilter::current() != LevelFilter::OFF && look()
 }
 
 impl Call {

@@ -23,13 +23,13 @@ impl Call {
     }
 
     /// Ends the call if this verdict makes it a first-try success.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn succeed_at_first_try(&mut self, verdict: Verdict) -> bool {
         if !verdict.is_plain_success() || self.history.left_fast_path || self.params.streaming.is_some() {
             return false;
         }
-        self.picks.succeed();
-        let (stripe, soon) = (Stripe::current(), self.note_answer());
+        let (stripe, mut soon) = (Stripe::current(), self.note_answer());
+        self.picks.succeed(&mut soon);
         self.count_end(stripe, Counter::FirstTrySuccess(self.priority()));
         if self.attempt.permits.return_free(&self.params, self.params.cost, stripe, soon) {
             self.attempt.state = State::Done;

@@ -2,14 +2,15 @@
 //! nested calls, and its [`decide`].
 
 use std::hash::BuildHasher;
+use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::sync::Once;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::context::{self, Frame, Notes};
+use super::context::{self, Frame, Notes, Owner};
 use super::decide::{Facts, Gate, Next, Repeat, Trigger, decide};
-use super::nested::{self, HOW_TO_VOUCH, Tag};
+use super::nested::{self, HOW_TO_VOUCH, Nested, Tag};
 use super::on_retry::{OnRetry, Retrying};
 use super::picks::Picks;
 use crate::base::classify::Verdict;
@@ -18,7 +19,6 @@ use crate::mechanism::retry;
 use crate::options::{CompactRetry, Retry, RetrySettings};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::random::Random;
-use crate::runtime::seldom::Seldom;
 use crate::runtime::timer::{Timer, park};
 
 pub(crate) struct InlineCall {
@@ -27,10 +27,13 @@ pub(crate) struct InlineCall {
     /// From 1.
     attempt: u32,
     stage: Stage,
-    notes: Notes,
-    picks: Picks,
+    /// `None` unless the code says either way.
+    idempotent: Option<bool>,
+    /// `None` while they are the default.
+    notes: Option<Notes>,
+    picks: ManuallyDrop<Picks>,
     /// Made when an attempt first fails.
-    backoff: Seldom<Box<Backoff>>,
+    backoff: ManuallyDrop<Option<Box<Backoff>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,17 +54,18 @@ struct Backoff {
 }
 
 impl InlineCall {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn new(retry: &Retry, place: &'static Location<'static>) -> Self {
         let retry = CompactRetry::of(retry);
         Self {
+            idempotent: retry.idempotent(),
             retry,
             place,
             attempt: 1,
             stage: Stage::Ready,
-            notes: Notes::default(),
-            picks: Picks::default(),
-            backoff: Seldom::default(),
+            notes: None,
+            picks: ManuallyDrop::default(),
+            backoff: ManuallyDrop::default(),
         }
     }
 
@@ -102,8 +106,7 @@ impl InlineCall {
                 nested::count_step(1);
             }
         }
-        let frame = Frame { attempt: Some(self.attempt), vouches: self.vouches(), ends_here: true, ..Frame::default() };
-        self.picks.lend(|| context::run_in(frame, &mut self.notes, body))
+        context::run_with(self, body)
     }
 
     /// Takes an attempt's result, once its body is dropped, and says whether there is to be another.
@@ -120,7 +123,7 @@ impl InlineCall {
             Err(_) => classify_error(self.attempt, || classify(result)),
         };
         if verdict.is_success() && self.stage == Stage::Running {
-            self.picks.succeed();
+            self.picks.succeed(&mut None);
             return false;
         }
         let Some(retrying) = self.end_attempt(verdict) else { return false };
@@ -133,7 +136,7 @@ impl InlineCall {
     #[inline(never)]
     fn end_attempt(&mut self, verdict: Verdict) -> Option<Retrying> {
         let verdict = self.picks.settle(self.attempt, verdict, false);
-        self.notes.hear_from_threads(verdict.is_retryable());
+        self.notes.iter_mut().for_each(|notes| notes.hear_from_threads(verdict.is_retryable()));
         self.tag().report(verdict, self.is_unsafe());
         match decide(Trigger::Ended(verdict), false, || Some(self.facts(verdict.hint))) {
             Next::StartAfter(wait) => Some(self.plan_next_attempt(wait)),
@@ -148,7 +151,7 @@ impl InlineCall {
     fn facts(&mut self, hint: Option<Duration>) -> Facts {
         let (now, is_denied) = (clock::now(), self.tag().is_denied_retries());
         let own_word = if self.is_unsafe() { Repeat::IfNotSent } else { Repeat::Always };
-        let repeat = if self.notes.nested.forbids_repeat(self.vouches()) { Repeat::Never } else { own_word };
+        let repeat = if self.nested().forbids_repeat(self.vouches()) { Repeat::Never } else { own_word };
         let Backoff { settings, wait: last, .. } = &**self.backoff.get_or_insert_with(|| {
             let complain = |mistake| tracing::error!(at = %self.place, "{mistake}; an inline retry uses its default");
             let settings = self.retry.settings(complain);
@@ -168,8 +171,8 @@ impl InlineCall {
 
     fn plan_next_attempt(&mut self, wait: Duration) -> Retrying {
         self.backoff.iter_mut().for_each(|backoff| (backoff.wait, backoff.until) = (wait, clock::now() + wait));
-        self.notes.forget_threads();
-        self.notes = Notes { nested: self.notes.nested.for_next_attempt(), ..Notes::default() };
+        self.notes.iter().for_each(Notes::forget_threads);
+        self.notes = Some(Notes { nested: self.nested().for_next_attempt(), ..Notes::default() });
         let retrying = Retrying { attempt: self.attempt, wait };
         (self.attempt, self.stage) = (self.attempt.saturating_add(1), Stage::Yielding);
         retrying
@@ -179,19 +182,29 @@ impl InlineCall {
         static WARNED: Once = Once::new();
         if reason != StopReason::NotRepeatable && self.attempt > 1 {
             self.tag().mark_spent();
-        } else if reason == StopReason::NotRepeatable && self.notes.nested.wants_vouching(self.vouches()) {
+        } else if reason == StopReason::NotRepeatable && self.nested().wants_vouching(self.vouches()) {
             WARNED.call_once(|| tracing::warn!(at = %self.place, "{HOW_TO_VOUCH}"));
         }
     }
 
     #[inline(always)]
     fn is_unsafe(&self) -> bool {
-        self.retry.idempotent() == Some(false)
+        self.idempotent == Some(false)
     }
 
     #[inline(always)]
     fn vouches(&self) -> bool {
-        self.retry.idempotent() == Some(true)
+        self.idempotent == Some(true)
+    }
+
+    fn nested(&self) -> Nested {
+        self.notes.unwrap_or_default().nested
+    }
+
+    #[cold]
+    fn let_go(&mut self) {
+        self.notes.iter().for_each(Notes::forget_threads);
+        drop((std::mem::take(&mut *self.picks), self.backoff.take()));
     }
 
     fn tag(&self) -> Tag {
@@ -203,11 +216,33 @@ impl InlineCall {
     }
 }
 
+impl Owner for InlineCall {
+    #[inline(always)]
+    fn frame(&self) -> Frame {
+        Frame { attempt: Some(self.attempt), vouches: self.vouches(), ends_here: true, ..Frame::default() }
+    }
+
+    #[inline(always)]
+    fn notes(&self) -> Option<Notes> {
+        self.notes
+    }
+
+    fn keep(&mut self, notes: Notes) {
+        self.notes = Some(notes);
+    }
+
+    #[inline(always)]
+    fn picks(&mut self) -> &mut Picks {
+        &mut self.picks
+    }
+}
+
 impl Drop for InlineCall {
+    /// No field has a drop of its own, so that this is small enough to be inlined.
     #[inline(always)]
     fn drop(&mut self) {
-        if self.notes.lent_as.is_some() {
-            self.notes.forget_threads();
+        if self.notes.is_some() || !self.picks.is_empty() || self.backoff.is_some() {
+            self.let_go();
         }
     }
 }

@@ -10,6 +10,7 @@
 //! 1. `admit` takes the attempt's permits, or says how long to wait for them (`admit.rs`).
 //! 2. `enter` runs the body (`call.rs`).
 //! 3. `settle` records the outcome, asks `decide` what comes next, and frees the permits (`settle.rs`).
+//!    `next.rs` sets up another attempt, and `cancel.rs` ends a call that is dropped.
 //!
 //! Most calls never get that far: a [`LightCall`] stands in for them while all goes well (`light/`). `first_try.rs`
 //! has the ways that both take and return permits without a lock.
@@ -18,7 +19,7 @@
 //! `blocking.rs` parks a thread where those yield a task, and `inline.rs` retries without a policy.
 //! `patience.rs` waits where a call would be refused, and `priority.rs` says who goes first.
 //! `retry.rs` and `keeper.rs` hold a retry back, `blame.rs` excuses a timeout, and `stall.rs` notices a hang.
-//! `context.rs` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
+//! `context/` lets nested calls see the attempts around them, and `nested.rs` is what they tell those.
 //! `picks/` credits an attempt to the replica that its body picked.
 //! `explain.rs` tells telemetry why an attempt failed, and where the time went.
 
@@ -27,6 +28,7 @@ mod attempt;
 mod blame;
 mod blocking;
 mod call;
+mod cancel;
 mod context;
 mod deadline;
 mod decide;
@@ -41,6 +43,7 @@ mod light;
 #[cfg(test)]
 mod models;
 mod nested;
+mod next;
 mod on_retry;
 mod patience;
 mod picks;

@@ -31,10 +31,10 @@ impl Call {
     }
 
     /// Joins a queue in which any call may wait for `max_wait`, and a patient one for longer.
-    pub(super) fn queue_for(&mut self, on: WaitOn, max_wait: Duration) -> Blocked {
-        let Some(patience) = self.patience() else { return self.set_waiting(on, Some(clock::now() + max_wait)) };
+    pub(super) fn queue_for(&mut self, on: WaitOn, max_wait: Duration, now: Time) -> Blocked {
+        let Some(patience) = self.patience() else { return self.set_waiting(on, Some(now + max_wait)) };
         self.begin_patient_wait();
-        self.set_waiting(on, (!self.is_patient_for_ever()).then(|| clock::now() + max_wait + patience))
+        self.set_waiting(on, (!self.is_patient_for_ever()).then(|| now + max_wait + patience))
     }
 
     fn begin_patient_wait(&mut self) {
@@ -94,7 +94,7 @@ impl Call {
         let (id, due) = circuit.waiters().join(self.standing().rank(), waker);
         // The end of its turn has to be told.
         self.leave_fast_path();
-        Some(Err(self.queue_for(WaitOn::Circuit(id, due), Duration::ZERO)))
+        Some(Err(self.queue_for(WaitOn::Circuit(id, due), Duration::ZERO, now)))
     }
 
     /// `Ok` once it is the call's turn, or its time is up. Either way it asks the circuit again.

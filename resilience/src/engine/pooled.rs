@@ -1,28 +1,22 @@
 //! A box for a full call, which each thread keeps for its next, so that a call which succeeds does not allocate.
 
-use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
 use super::call::Call;
-
-/// The most that a thread keeps, since calls may begin on one and end on another.
-const MOST_SPARES: usize = 128;
-
-/// A spare one is empty.
-type Place = Box<Option<Call>>;
+use crate::runtime::spares::Spares;
 
 thread_local! {
-    static SPARES: RefCell<Vec<Place>> = const { RefCell::new(Vec::new()) };
+    static SPARES: Spares<Option<Call>, 128> = const { Spares::new() };
 }
 
 /// Both options are `None` only while it is dropped.
-pub(super) struct PooledCall(Option<Place>);
+pub(super) struct PooledCall(Option<Box<Option<Call>>>);
 
 impl PooledCall {
     /// It takes a closure, so that the call is built in its place.
     #[inline(always)]
     pub fn new(make: impl FnOnce() -> Call) -> Self {
-        let mut place = SPARES.try_with(|spares| spares.borrow_mut().pop()).ok().flatten().unwrap_or_default();
+        let mut place = Spares::take(&SPARES);
         place.get_or_insert_with(make);
         Self(Some(place))
     }
@@ -48,13 +42,7 @@ impl Drop for PooledCall {
     #[inline]
     fn drop(&mut self) {
         let Some(mut place) = self.0.take() else { return };
-        // Before the spares are borrowed, since a cancelled call runs listeners.
         *place = None;
-        let _ = SPARES.try_with(|spares| {
-            let spares = &mut *spares.borrow_mut();
-            if spares.len() < MOST_SPARES {
-                spares.push(place);
-            }
-        });
+        Spares::give_back(&SPARES, place);
     }
 }

@@ -4,8 +4,6 @@ use super::attempt::State;
 use super::call::Call;
 use super::context;
 use crate::base::priority::Priority;
-use crate::base::rejection::RejectionKind::{BulkheadFull, RateLimited};
-use crate::mechanism::counters::Counter;
 
 impl Call {
     /// It does nothing once the call has been polled.
@@ -24,15 +22,5 @@ impl Call {
     #[cold]
     pub(super) fn inherit_priority(&mut self) {
         self.params.terms.priority = self.params.terms.priority.or_else(context::priority);
-    }
-
-    /// Counts the end of a call under its priority, unless `outcome` does that too.
-    #[inline(always)]
-    pub(super) fn count_priority(&self, outcome: Counter) {
-        match outcome {
-            Counter::FirstTrySuccess(_) => {}
-            Counter::Rejected(BulkheadFull | RateLimited) => self.count(Counter::Shed(self.priority())),
-            _ => self.count(Counter::NotShed(self.priority())),
-        }
     }
 }

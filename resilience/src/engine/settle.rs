@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::attempt::{Attempt, State};
+use super::attempt::State;
 use super::call::{Call, Rest};
 use super::context;
-use super::decide::{Facts, Gate, Next, Trigger, decide};
+use super::decide::{Next, Trigger, decide};
 use super::keeper::{Keeper, Kept};
 use super::nested;
 use super::on_retry::{OnRetry, Reporter, Retrying};
@@ -14,9 +14,7 @@ use crate::base::event::Event;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::mechanism::circuit::{RETRY_AFTER_A_PROBE, Ticket, TurnEnd};
 use crate::mechanism::counters::{Counter, StopReason};
-use crate::mechanism::retry::{self, Permission};
-use crate::options::RetrySettings;
-use crate::runtime::clock::{self, OptionalDuration, Time};
+use crate::runtime::clock::{OptionalDuration, Time};
 use crate::runtime::sync::Stripe;
 
 /// A longer hint is more likely a mistake than a plan.
@@ -46,7 +44,7 @@ impl Classified {
     }
 
     /// Whether it shows the dependency to be overloaded, if it shows anything.
-    fn overloaded(self) -> Option<bool> {
+    pub fn overloaded(self) -> Option<bool> {
         let Self { verdict, .. } = self;
         (!verdict.is_refusal()).then(|| verdict.health() == Health::Failure || verdict.hint.is_some())
     }
@@ -354,74 +352,6 @@ impl Call {
         }
     }
 
-    pub(super) fn facts(&self, hint: Option<Duration>) -> Option<Facts> {
-        let (Self { params, history, .. }, now) = (self, clock::now());
-        let (step, deadline) = (history.extra_attempts.saturating_add(1), params.last_moment());
-        let (left, circuit, budget_left, wait) = match (&params.plan.retry, &params.plan.hedge) {
-            (Some(retry), _) => {
-                let wait = retry::wait(
-                    retry,
-                    step,
-                    history.last_backoff.get().unwrap_or_default(),
-                    hint,
-                    params.plan.random(),
-                )
-                .or_else(|| self.wait_for_hint(hint?, retry.jitter));
-                let can_sit_out = |left: Duration| {
-                    left <= retry::least_total(retry, step).max(wait.unwrap_or_default())
-                        && deadline.is_none_or(|deadline| now + left < deadline)
-                };
-                let circuit = match params.circuit().and_then(|circuit| circuit.break_left(now)) {
-                    None => Gate::Admits,
-                    Some(left) if self.waits_for_break(left, now) => Gate::IsWaitedFor,
-                    Some(left) if left.is_some_and(can_sit_out) => Gate::AdmitsLater,
-                    Some(_) => Gate::Blocks,
-                };
-                (
-                    retry.left_after(history.extra_attempts),
-                    circuit,
-                    self.ask_budget(Duration::ZERO) >= Permission::Granted,
-                    wait,
-                )
-            }
-            // A half-open circuit refuses calls, so a probe is never hedged.
-            (_, Some(hedge)) => {
-                let admits = params.circuit().is_none_or(|circuit| circuit.refuses_nothing());
-                let budget_left = self.picks.is_covered() || params.plan.balance().is_none_or(|balance| balance >= 1.0);
-                let wait = (!history.hinted).then_some(Duration::ZERO);
-                (
-                    hedge.max.saturating_sub(history.extra_attempts),
-                    if admits { Gate::Admits } else { Gate::Blocks },
-                    budget_left,
-                    wait,
-                )
-            }
-            (None, None) => return None,
-        };
-        let attempts_left = if self.is_denied_retries() { 0 } else { left };
-        // The budget never ends a call that retries for ever, so that needs no outcome to end with.
-        let is_endless = params.plan.retry.as_ref().is_some_and(RetrySettings::is_endless);
-        let can_hold_back = history.can_hold_back || is_endless;
-        Some(Facts { attempts_left, repeat: self.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
-    }
-
-    /// Puts the next attempt in the place of the one that has failed.
-    fn plan_next_attempt(&mut self, failed: Classified, wait: Duration) {
-        let per_call_ticket = self.attempt.permits.ticket.take();
-        self.attempt.release(&self.params, failed.overloaded());
-        self.attempt = self.next_attempt(wait);
-        self.attempt.permits.ticket = per_call_ticket;
-        self.history.last_backoff = OptionalDuration::new(Some(wait));
-    }
-
-    pub(super) fn next_attempt(&mut self, wait: Duration) -> Attempt {
-        self.history.extra_attempts = self.history.extra_attempts.saturating_add(1);
-        let earlier = if self.plan().hedge.is_some() { self.history.extra_attempts } else { self.attempt.number };
-        let mut next = Attempt::new(earlier.saturating_add(1), State::Planned(clock::now() + wait));
-        next.permits.notes.nested = self.attempt.permits.notes.nested.for_next_attempt();
-        next
-    }
-
     /// Ends a call whose retry was held back and never ran, with the outcome that it has kept.
     fn finish_with_earlier(&mut self, classified: Classified) {
         self.end_grant(false);
@@ -486,49 +416,10 @@ impl Call {
         Rejection::of_call(kind, self.plan().name_behind(kind).clone(), retry_after, circumstances)
     }
 
-    /// Ends a call that is dropped before its end.
-    #[cold]
-    pub(super) fn cancel(&mut self) {
-        match self.attempt.state {
-            State::New => {}
-            _ if self.attempt.in_body => {
-                self.end_last_attempt(Classified::of(Verdict::fatal().of_kind(FailureKind::PANIC)))
-            }
-            // A reader that stops at the last item it needs must still be able to close a circuit.
-            State::Streaming(_) => self.end_last_attempt(Classified::of(Verdict::success())),
-            _ => {
-                self.leave_fast_path();
-                self.end_grant(false);
-                self.give_up_waiting();
-                self.leave_circuit();
-                let mut attempt = std::mem::replace(&mut self.attempt, Attempt::new(1, State::Done));
-                self.history.attempts_run = self.history.attempts_run.saturating_add(attempt.has_started().into());
-                self.abandon(&mut attempt);
-                self.count_end(Stripe::current(), Counter::Cancelled);
-                self.trace_end("cancelled");
-            }
-        }
-    }
-
-    /// Releases an attempt that will have no outcome.
-    pub(super) fn abandon(&self, attempt: &mut Attempt) {
-        if attempt.has_started() {
-            self.count(Counter::Attempt);
-            if self.plan().hedge.is_some() && attempt.number > 1 {
-                self.charge_budget(attempt.number);
-            }
-        }
-        attempt.watch.take().into_iter().for_each(|watch| self.end_watch(watch));
-        attempt.leave_queue(&self.params);
-        attempt.end_turn(&self.params, TurnEnd::Unanswered);
-        attempt.hand_in_ticket(&self.params, Health::Unknown);
-        attempt.release(&self.params, None);
-    }
-
     #[inline(always)]
     pub(super) fn count_end(&self, stripe: Stripe, outcome: Counter) {
         self.plan().policy_state.count_end(stripe, outcome, self.history.began);
-        self.count_priority(outcome);
+        outcome.by_priority(self.priority()).into_iter().for_each(|counter| self.count(counter));
     }
 
     pub(super) fn leave_fast_path(&mut self) {

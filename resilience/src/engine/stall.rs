@@ -90,7 +90,7 @@ impl Call {
     }
 
     /// The body has to wait. Says whether the attempt has been cut short for another that needs its slot.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn watch_for_stall(&mut self, waker: &Waker) -> bool {
         if self.attempt.watch.is_some() {
             return self.look_again(waker);

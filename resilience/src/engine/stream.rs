@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::attempt::State;
 use super::call::Call;
+use super::pooled::PooledCall;
 use super::settle::Classified;
 use crate::base::classify::Verdict;
 use crate::base::rejection::Rejection;
@@ -27,7 +28,7 @@ pub(crate) enum Part<T> {
 /// Declare it after the source that it guards, so that the permits are freed last.
 pub(crate) struct StreamGuard {
     /// `None` while the watchdog has it.
-    call: Option<Call>,
+    call: Option<PooledCall>,
     /// Only with a deadline.
     watchdog: Option<Arc<Watchdog>>,
     idle: Option<Duration>,
@@ -71,7 +72,7 @@ impl StreamGuard {
     }
 
     fn new(settled: &mut Call, idle: Option<Duration>) -> Self {
-        let mut call = replace(settled, Call::new(settled.params.clone()));
+        let mut call = PooledCall::new(|| replace(settled, Call::new(settled.params.clone())));
         // A fallback cannot take back what the reader has had.
         call.params.terms.has_fallback = false;
         let watchdog = call.params.deadline.map(Watchdog::new);
@@ -190,7 +191,7 @@ struct Watchdog(Mutex<Watched>);
 #[derive(Default)]
 struct Watched {
     /// `None` while the reader is polling.
-    call: Option<Call>,
+    call: Option<PooledCall>,
     reader_waits: bool,
     /// What the reader gets, once the watchdog has ended the call.
     rejection: Option<Rejection>,
@@ -238,7 +239,8 @@ impl Wake for Watchdog {
             drop(watched);
             return self.set_alarm(now + GRACE);
         };
-        call.attempt.is_excused |= call.is_callers(DeadlineExceeded);
+        let is_callers = call.is_callers(DeadlineExceeded);
+        call.attempt.is_excused |= is_callers;
         watched.rejection = Some(call.rejection(DeadlineExceeded));
         drop(watched);
         call.cut(DeadlineExceeded, true);

@@ -73,6 +73,16 @@ const NOT_SHED: usize = SHED + Priority::ALL.len();
 const COUNTERS: usize = NOT_SHED + Priority::ALL.len();
 
 impl Counter {
+    /// What else a call of this priority counts as, if this is how it ends.
+    #[inline(always)]
+    pub fn by_priority(self, priority: Priority) -> Option<Self> {
+        match self {
+            Self::FirstTrySuccess(_) => None,
+            Self::Rejected(RejectionKind::BulkheadFull | RejectionKind::RateLimited) => Some(Self::Shed(priority)),
+            _ => Some(Self::NotShed(priority)),
+        }
+    }
+
     #[inline]
     fn index(self) -> usize {
         match self {
@@ -122,7 +132,14 @@ impl Counters {
 
     #[inline]
     pub fn add_on(&self, stripe: Stripe, counter: Counter) {
-        match self.stripes.owned(stripe).map(|counts| &counts[counter.index()]) {
+        self.on(stripe)(counter);
+    }
+
+    /// What adds to the stripe's counters, for a caller that has several.
+    #[inline(always)]
+    pub fn on(&self, stripe: Stripe) -> impl Fn(Counter) {
+        let owned = self.stripes.owned(stripe);
+        move |counter| match owned.map(|counts| &counts[counter.index()]) {
             Some(count) => count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed),
             None => self.add_shared(counter.index(), stripe),
         }

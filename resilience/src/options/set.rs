@@ -1,8 +1,9 @@
 //! A set of checked options that remembers where each came from, and how sets combine.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+
+use litemap::LiteMap;
 
 use super::check::{Entry, Outline};
 use super::input::Input;
@@ -92,8 +93,8 @@ pub(crate) struct Contradiction {
 /// Some groups, and values for some of their options.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Options {
-    groups: BTreeMap<Group, Origin>,
-    settings: BTreeMap<Key, Setting>,
+    groups: LiteMap<Group, Origin>,
+    settings: LiteMap<Key, Setting>,
 }
 
 impl Options {

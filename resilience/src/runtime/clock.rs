@@ -96,6 +96,11 @@ impl OptionalDuration {
     }
 
     #[inline]
+    pub fn between(earlier: Time, later: Time) -> Self {
+        Self(Some(NonZeroU64::MIN.saturating_add(later.as_nanos().saturating_sub(earlier.as_nanos()))))
+    }
+
+    #[inline]
     pub fn get(self) -> Option<Duration> {
         self.0.map(|one_more| Duration::from_nanos(one_more.get() - 1))
     }

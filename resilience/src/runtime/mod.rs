@@ -4,5 +4,6 @@ pub(crate) mod clock;
 pub(crate) mod random;
 pub(crate) mod registry_context;
 pub(crate) mod seldom;
+pub(crate) mod spares;
 pub(crate) mod sync;
 pub(crate) mod timer;

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use http::Request;
 use http::request::Parts;
 use http_body::{Body as HttpBody, Frame};
+use smallvec::SmallVec;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -31,10 +32,10 @@ struct Tape {
     /// `None` once it has ended.
     source: Option<Watched<Body>>,
     /// `None` once there can be no new reader, since they have outgrown their room or the source has failed.
-    frames: Option<Vec<Bytes>>,
+    frames: Option<SmallVec<[Bytes; 1]>>,
     /// The bytes left for frames after the first.
     room: usize,
-    readers: Vec<Reader>,
+    readers: SmallVec<[Reader; 1]>,
     loans_made: u64,
 }
 
@@ -49,7 +50,8 @@ impl Lender {
     pub fn new(request: Request<Body>, room: usize) -> (Self, Upload) {
         let (head, body) = request.into_parts();
         let (upload, source) = Upload::watch(body, BoxError::from);
-        let tape = Tape { source: Some(source), frames: Some(Vec::new()), room, readers: Vec::new(), loans_made: 0 };
+        let tape =
+            Tape { source: Some(source), frames: Some(SmallVec::new()), room, readers: SmallVec::new(), loans_made: 0 };
         (Self(Arc::new(Shared { head, tape: Mutex::new(tape) })), upload)
     }
 

@@ -18,7 +18,7 @@ impl LightCall {
     }
 
     /// For a caller that knows from the start that the call will not be light, and has room for it.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn into_full(self) -> Call {
         let mut new = ManuallyDrop::new(self);
         Call::on(new.plan.take(), new.terms)
@@ -61,16 +61,13 @@ impl LightCall {
         if self.stage == Stage::Running {
             self.grow();
         }
-        match self.full.take() {
-            Some(mut call) => call.attempt.in_body |= self.in_body,
-            None => drop(self.plan.take()),
-        }
+        drop((self.full.take(), self.plan.take()));
     }
 }
 
 impl Drop for LightCall {
     /// No field has a drop of its own, so that this is small enough to be inlined.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn drop(&mut self) {
         if !(self.stage == Stage::Done && self.plan.put_back()) {
             self.end();

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, Waker};
 
 use super::attempt::Permits;
 use super::call::{Call, Terms};
-use super::context::{self, Frame, Notes};
+use super::context::{self, Frame, Notes, Owner};
 use super::decide::Repeat;
 use super::keeper::{Keeper, Kept};
 use super::on_retry::{OnRetry, Reporter};
@@ -34,14 +34,13 @@ use crate::runtime::sync::Stripe;
 /// Dropping it releases its permits, so it is declared to outlive the body's future.
 pub struct LightCall {
     stage: Stage,
-    /// As in the full call's [`Attempt`](super::attempt::Attempt).
-    in_body: bool,
     terms: Terms,
     /// Empty once the full call has it.
     plan: ManuallyDrop<PlanRef>,
     ticket: Option<Ticket>,
     /// Only if the plan needs the clock.
     started: Option<Time>,
+    cutoff: Option<Time>,
     retry_after: OptionalDuration,
     watch: Option<Watch>,
     picks: ManuallyDrop<Picks>,
@@ -62,7 +61,7 @@ enum Stage {
 impl PlanCell {
     /// A call of a function or a closure, which is repeated only if the code has agreed to that. Nothing is taken or
     /// counted until it is polled.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn call_of_body(&self) -> LightCall {
         let plan = self.current();
         let repeat = plan.body_repeat;
@@ -70,22 +69,22 @@ impl PlanCell {
     }
 
     /// A call whose caller knows by itself how it may be repeated.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn light_call(&self, repeat: Repeat) -> LightCall {
         LightCall::on(self.current(), repeat)
     }
 }
 
 impl LightCall {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn on(plan: PlanRef, repeat: Repeat) -> Self {
         Self {
             stage: Stage::New,
-            in_body: false,
             terms: Terms::new(repeat),
             plan: ManuallyDrop::new(plan),
             ticket: None,
             started: None,
+            cutoff: None,
             retry_after: OptionalDuration::NONE,
             watch: None,
             picks: ManuallyDrop::default(),
@@ -133,10 +132,10 @@ impl LightCall {
             }
             return self.in_full(move |call| call.poll_attempt(cx, sleep_until, body));
         }
-        let cutoff = self.cutoff();
-        if let Poll::Ready(output) = self.enter(cutoff, || body(cx)) {
+        if let Poll::Ready(output) = context::run_with(self, || body(cx)) {
             return Poll::Ready(Ok(output));
         }
+        let cutoff = self.cutoff;
         let is_due = cutoff.is_some_and(|cutoff| sleep_until(cutoff, cx).is_ready());
         if !is_due && self.stage == Stage::Running && self.keep_watch(cx.waker()) {
             return Poll::Pending;
@@ -150,7 +149,7 @@ impl LightCall {
     #[inline(always)]
     pub fn attempt_blocking<R>(&mut self, body: impl FnOnce() -> R) -> Result<R, RejectionKind> {
         if self.admit() {
-            Ok(self.enter(self.cutoff(), body))
+            Ok(context::run_with(self, body))
         } else if self.stage == Stage::Refused {
             Err(RejectionKind::CircuitOpen)
         } else {
@@ -159,7 +158,7 @@ impl LightCall {
     }
 
     /// Whether the body may run, with the call still light.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn admit(&mut self) -> bool {
         if self.stage != Stage::New {
             return self.stage == Stage::Running;
@@ -169,57 +168,22 @@ impl LightCall {
         if !plan.is_light || context::is_in_use() {
             return false;
         }
-        let (started, mut permits) = (plan.needs_clock.then(clock::now), Permits::default());
+        if plan.needs_clock {
+            let now = clock::now();
+            (self.started, self.cutoff) = (Some(now), now.after(plan.first_limit));
+        }
+        let mut permits = Permits::default();
         let is_admitted = permits.take_free(&plan.states, 1, ConcurrencyLimiter::take_spare);
         if is_admitted {
-            (self.stage, self.ticket, self.started) = (Stage::Running, permits.ticket, started);
+            (self.stage, self.ticket) = (Stage::Running, permits.ticket);
         } else {
             self.stop_short(permits.ticket, permits.notes.tokens_used);
         }
         is_admitted
     }
 
-    #[inline(always)]
-    fn cutoff(&self) -> Option<Time> {
-        self.started?.after(self.plan.first_limit)
-    }
-
-    /// As [`Call::enter`].
-    #[inline(always)]
-    fn enter<R>(&mut self, cutoff: Option<Time>, body: impl FnOnce() -> R) -> R {
-        /// Keeps the notes even if the body panics.
-        struct Entered<'a> {
-            call: &'a mut LightCall,
-            changed: Option<Notes>,
-        }
-        impl Drop for Entered<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                if let Some(notes) = self.changed {
-                    self.call.keep(notes);
-                }
-            }
-        }
-
-        let plan = &**self.plan;
-        let (frame, notes) = (Frame { cutoff, priority: self.terms.priority, ..plan.frame }, self.permits(plan).notes);
-        let mut entered = Entered { call: self, changed: None };
-        entered.call.in_body = true;
-        let keep = |notes| entered.changed = Some(notes);
-        let output = entered.call.picks.lend(|| context::run_with(frame, notes, keep, body));
-        entered.call.in_body = false;
-        output
-    }
-
-    /// The body, or a call nested in it, may have changed its notes.
-    fn keep(&mut self, notes: Notes) {
-        if notes != self.permits(&self.plan).notes {
-            self.full().attempt.permits.notes = notes;
-        }
-    }
-
     /// The body has to wait. Says whether that is still nothing out of the ordinary.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn keep_watch(&mut self, waker: &Waker) -> bool {
         let plan = &**self.plan;
         match &self.watch {
@@ -287,11 +251,11 @@ impl LightCall {
         Ok(result)
     }
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn succeed(&mut self) {
-        self.picks.succeed();
         let (plan, stripe) = (&**self.plan, Stripe::current());
-        let soon = self.watch.as_ref().map(|watch| watch.answer(plan));
+        let mut soon = if let Some(watch) = &self.watch { Some(watch.answer(plan)) } else { None };
+        self.picks.succeed(&mut soon);
         plan.policy_state.count_end(
             stripe,
             Counter::FirstTrySuccess(self.terms.priority.unwrap_or_default()),
@@ -311,5 +275,32 @@ impl LightCall {
     fn permits(&self, plan: &Plan) -> Permits {
         let notes = Notes { tokens_used: plan.states.rate_limit.as_ref().map(|_| 1), ..Notes::default() };
         Permits { ticket: self.ticket, slot: plan.states.bulkhead.as_ref().map(|_| Slot::PLAIN), notes }
+    }
+}
+
+impl Owner for LightCall {
+    #[inline(always)]
+    fn frame(&self) -> Frame {
+        Frame { cutoff: self.cutoff, priority: self.terms.priority, ..self.plan.frame }
+    }
+
+    #[inline(always)]
+    fn notes(&self) -> Option<Notes> {
+        self.plan.states.rate_limit.as_ref().map(|_| self.permits(&self.plan).notes)
+    }
+
+    fn keep(&mut self, notes: Notes) {
+        if notes != self.permits(&self.plan).notes {
+            self.full().attempt.permits.notes = notes;
+        }
+    }
+
+    #[inline(always)]
+    fn picks(&mut self) -> &mut Picks {
+        &mut self.picks
+    }
+
+    fn note_panic(&mut self) {
+        self.full().attempt.has_panicked = true;
     }
 }

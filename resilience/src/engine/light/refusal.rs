@@ -6,17 +6,15 @@ use crate::engine::explain::has_span;
 use crate::engine::plan::States;
 use crate::mechanism::circuit::Ticket;
 use crate::mechanism::counters::Counter;
-use crate::runtime::clock::OptionalDuration;
 use crate::runtime::sync::Stripe;
 
 impl LightCall {
     /// It has got no more than these.
-    #[cold]
     #[inline(never)]
     pub(super) fn stop_short(&mut self, ticket: Option<Ticket>, tokens: Option<u32>) {
         let circuit = self.plan.states.circuit().filter(|_| ticket.is_none());
-        if let Some(retry_after) = circuit.and_then(|circuit| circuit.refuse_in_break(false, circuit.now())) {
-            (self.stage, self.retry_after) = (Stage::Refused, OptionalDuration::new(Some(retry_after)));
+        if let Some(left) = circuit.and_then(|circuit| circuit.refuse_deep_in_break()) {
+            (self.stage, self.retry_after) = (Stage::Refused, left);
         } else {
             let permits = &mut self.full().attempt.permits;
             (permits.ticket, permits.notes.tokens_used) = (ticket, tokens);
@@ -24,21 +22,23 @@ impl LightCall {
     }
 
     /// Ends a refused call, unless there is more to do than to count it.
-    #[inline(never)]
+    #[inline]
     pub(super) fn end_unobserved(&mut self) -> bool {
         let (plan, stripe) = (&**self.plan, Stripe::current());
         let policy = &plan.policy_state;
         if self.terms.has_fallback || policy.context.events.is_heard() || policy.latency.get().is_some() || has_span() {
             return false;
         }
-        policy.counters.add_on(stripe, Counter::Rejected(RejectionKind::CircuitOpen));
-        policy.counters.add_on(stripe, Counter::NotShed(self.terms.priority.unwrap_or_default()));
-        plan.allowance.iter().for_each(|_| policy.counters.add_on(stripe, Counter::OtherCall));
+        let (add, ended) = (policy.counters.on(stripe), Counter::Rejected(RejectionKind::CircuitOpen));
+        add(ended);
+        ended.by_priority(self.terms.priority.unwrap_or_default()).into_iter().for_each(&add);
+        plan.allowance.iter().for_each(|_| add(Counter::OtherCall));
         self.stage = Stage::Done;
         true
     }
 
-    #[inline]
+    /// Not inlined, so that it is built in its place.
+    #[inline(never)]
     pub(super) fn rejection(&self) -> Rejection {
         let kind = RejectionKind::CircuitOpen;
         let circumstances = Circumstances { attempts: 0, may_have_run: false, is_excused: false, last_error: None };

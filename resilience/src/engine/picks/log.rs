@@ -67,24 +67,33 @@ impl Log {
     }
 
     /// Returns a pick that it has had to let go of: the attempt's last from the same set, or else the oldest.
+    #[inline(never)]
     pub fn add(&mut self, attempt: u32, pick: Pick) -> Option<Pick> {
         let displaced = self.make_room(attempt, address(pick.set().as_ptr()));
-        self.push(attempt, pick);
+        self.entries.push(Entry::running(attempt, pick));
         displaced
     }
 
-    /// As [`add`](Self::add), where there is room and the attempt has no other pick.
+    /// As [`add`](Self::add), for a log that is as new.
     #[inline(always)]
-    pub fn push(&mut self, attempt: u32, pick: Pick) {
-        let (replica, set) = (pick.id(), address(pick.set().as_ptr()));
-        self.entries.push(Entry { attempt, replica, set, state: State::Running(pick) });
+    pub fn begin(&mut self, attempt: u32, pick: Pick) {
+        // Where the compiler sees that there is room, it builds the entry in its place.
+        if self.entries.len() != self.entries.capacity() {
+            self.entries.push(Entry::running(attempt, pick));
+        } else {
+            self.add(attempt, pick);
+        }
     }
 
     /// A nested call has made this pick. It takes no room from the attempt's own.
-    pub fn add_nested(&mut self, attempt: u32, pick: &Pick) {
-        let (replica, set) = (pick.id(), address(pick.set().as_ptr()));
+    pub fn add_nested(&mut self, attempt: u32, replica: ReplicaId, set: &Weak<ReplicaSet>) {
         if self.forget_one() {
-            self.entries.push(Entry { attempt, replica, set, state: State::Nested(pick.set().clone()) });
+            self.entries.push(Entry {
+                attempt,
+                replica,
+                set: address(set.as_ptr()),
+                state: State::Nested(set.clone()),
+            });
         }
     }
 
@@ -166,17 +175,23 @@ impl Log {
 
     /// Ends every pick that has had no outcome with this one, and leaves it as new.
     #[inline(always)]
-    pub fn clear(&mut self, outcome: Outcome) {
-        while let Some(entry) = self.entries.pop() {
-            if let State::Running(pick) = entry.state {
-                pick.settle_inline(outcome);
+    pub fn clear(&mut self, outcome: Outcome, soon: Time) {
+        while let Some(Entry { state, .. }) = self.entries.last() {
+            if let State::Running(pick) = state {
+                pick.settle_at(outcome, soon);
             }
+            self.entries.truncate(self.entries.len() - 1);
         }
         (self.is_covered, self.hint_ends) = (false, None);
     }
 }
 
 impl Entry {
+    #[inline(always)]
+    fn running(attempt: u32, pick: Pick) -> Self {
+        Self { attempt, replica: pick.id(), set: address(pick.set().as_ptr()), state: State::Running(pick) }
+    }
+
     fn end(&mut self) -> Option<Pick> {
         match std::mem::replace(&mut self.state, State::Over) {
             State::Running(pick) | State::Flowing(pick) | State::Stalled(pick) => Some(pick),

@@ -1,9 +1,8 @@
 //! Credits an attempt's outcome to the replica that its body picked.
 //!
-//! A call that picks has a [`Log`], which it lends to the thread while its body is polled (`loans.rs`). The innermost
+//! A call that picks has a [`Log`], which is in its frame while its body is polled. The innermost
 //! attempt holds the pick. Those around it note it too, so that their own retries avoid that replica.
 
-mod loans;
 mod log;
 
 use log::{Log, Tried, address};
@@ -14,108 +13,70 @@ use super::context;
 use super::settle::Classified;
 use crate::base::classify::{Health, Verdict};
 use crate::mechanism::replicas::{Outcome, Pick, ReplicaSet, Value};
+use crate::runtime::clock::{self, Time};
+use crate::runtime::spares::Spares;
 
 /// Empty unless the call's body has picked. Dropping it releases the replicas' load.
 #[derive(Default)]
 pub(super) struct Picks(Option<Box<Log>>);
 
-/// A replica's value, with its load if no attempt is there to hold that. `None` if the set is empty.
+thread_local! {
+    static SPARE_LOGS: Spares<Log, 1_024> = const { Spares::new() };
+}
+
+/// A replica's value. Its load is left in `unclaimed` if no attempt is there to hold that. `None` if the set is empty.
 #[inline]
-pub(crate) fn pick(set: &ReplicaSet) -> Option<(Value, Option<Pick>)> {
-    let mut only_attempt = None;
-    if context::depth() == 1 && !loans::any() {
-        context::for_each_attempt(|_, attempt| only_attempt = Some(attempt));
-    }
-    match only_attempt {
-        Some(attempt) => Some((first_pick(set, attempt)?, None)),
-        None => any_pick(set),
+pub(crate) fn pick(set: &ReplicaSet, unclaimed: &mut Option<Pick>) -> Option<Value> {
+    match context::lone_attempt() {
+        Some(attempt) => first_pick(set, attempt),
+        None => any_pick(set, unclaimed),
     }
 }
 
 /// The usual one: that of a call which is not nested, and has tried nothing.
 fn first_pick(set: &ReplicaSet, attempt: u32) -> Option<Value> {
-    let (pick, value) = set.choose(&[], true)?;
-    loans::with_new_log(1, |log| log.push(attempt, pick));
+    let mut log = Spares::take(&SPARE_LOGS);
+    let value = set.choose(&[], true, |pick| log.begin(attempt, pick));
+    context::keep_first_picks(Picks(Some(log)));
+    value
+}
+
+fn any_pick(set: &ReplicaSet, unclaimed: &mut Option<Pick>) -> Option<Value> {
+    let (mut attempts, mut tried) = (0, Tried::default());
+    context::for_each_attempt(|attempt, picks| {
+        // The other calls in an enclosing attempt are not tries of this one.
+        let except = (attempts > 0).then_some(attempt);
+        picks.0.iter().for_each(|log| log.list_tried(address(set), except, &mut tried));
+        attempts += 1;
+    });
+    let value = set.choose(tried.ids(), attempts > 0, |pick| *unclaimed = Some(pick))?;
+    let (replica, weak_set) = unclaimed.as_ref().map(|pick| (pick.id(), pick.set().clone()))?;
+    let mut displaced = None;
+    context::for_each_attempt(|attempt, picks| {
+        let log = picks.0.get_or_insert_with(|| Spares::take(&SPARE_LOGS));
+        match unclaimed.take() {
+            Some(pick) => displaced = log.add(attempt, pick),
+            None => log.add_nested(attempt, replica, &weak_set),
+        }
+    });
+    displaced.into_iter().for_each(|pick| pick.settle(Outcome::Unanswered));
     Some(value)
 }
 
-fn any_pick(set: &ReplicaSet) -> Option<(Value, Option<Pick>)> {
-    let (mut innermost, mut is_nested, mut tried) = (None, false, None);
-    context::for_each_attempt(|depth, attempt| {
-        is_nested = innermost.is_some();
-        innermost.get_or_insert((depth, attempt));
-        // The other calls in an enclosing attempt are not tries of this one.
-        let except = is_nested.then_some(attempt);
-        loans::with_log(depth, |log| log.list_tried(address(set), except, tried.get_or_insert_default()));
-    });
-    let (pick, value) = set.choose(tried.as_ref().map_or(&[], Tried::ids), innermost.is_some())?;
-    let Some((own_depth, attempt)) = innermost else { return Some((value, Some(pick))) };
-    if is_nested {
-        context::for_each_attempt(|depth, attempt| {
-            (depth < own_depth).then(|| loans::with_new_log(depth, |log| log.add_nested(attempt, &pick)));
-        });
-    }
-    if let Some(displaced) = loans::with_new_log(own_depth, |log| log.add(attempt, pick)).flatten() {
-        displaced.settle(Outcome::Unanswered);
-    }
-    Some((value, None))
-}
-
 impl Picks {
-    /// Runs `enter`, which polls the body in a frame of its own, and keeps what that picks, even if it panics.
-    #[inline(always)]
-    pub fn lend<R>(&mut self, enter: impl FnOnce() -> R) -> R {
-        struct Lent<'a>(&'a mut Picks);
-        impl Drop for Lent<'_> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                if loans::any() {
-                    self.0.take_back();
-                }
-            }
-        }
-
-        if self.0.is_some() {
-            self.hand_over();
-        }
-        let _lent = Lent(self);
-        enter()
-    }
-
-    #[cold]
-    fn hand_over(&mut self) {
-        loans::lend(context::depth() + 1, &mut self.0);
-    }
-
-    #[inline(never)]
-    fn take_back(&mut self) {
-        loans::take_back(context::depth() + 1, &mut self.0);
-    }
-
-    /// The call's only attempt has succeeded.
-    #[inline(always)]
-    pub fn succeed(&mut self) {
-        if self.0.is_some() {
-            self.end_answered();
-        }
-    }
-
-    #[inline(never)]
-    fn end_answered(&mut self) {
-        self.0.iter().for_each(|log| tell_of_answer(log, 1));
-        self.end(Outcome::Success);
-    }
-
-    #[cold]
-    fn end_unanswered(&mut self) {
-        self.end(Outcome::Unanswered);
-    }
+    pub const NONE: Self = Self(None);
 
     #[inline(always)]
-    fn end(&mut self, outcome: Outcome) {
-        let Some(mut log) = self.0.take() else { return };
-        log.clear(outcome);
-        loans::recycle(log);
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// The call's only attempt has succeeded. `soon` is [`clock::soon`], if that has been read, and is set if it is now.
+    #[inline(always)]
+    pub fn succeed(&mut self, soon: &mut Option<Time>) {
+        if let Some(log) = self.0.take() {
+            *soon = Some(end_answered(log, *soon));
+        }
     }
 
     /// Takes an attempt's verdict, and returns the one that its policy is to act on. If the attempt `flows`, this is only
@@ -163,12 +124,28 @@ impl Picks {
     }
 }
 
+#[inline(never)]
+fn end_answered(mut log: Box<Log>, soon: Option<Time>) -> Time {
+    tell_of_answer(&log, 1);
+    let soon = soon.unwrap_or_else(clock::soon);
+    log.clear(Outcome::Success, soon);
+    Spares::give_back(&SPARE_LOGS, log);
+    soon
+}
+
+#[cold]
+fn end_unanswered(mut log: Box<Log>) {
+    log.clear(Outcome::Unanswered, clock::soon());
+    Spares::give_back(&SPARE_LOGS, log);
+}
+
 /// Tells the attempts around the call that the sets which this one picked from have answered.
-#[inline]
+#[inline(always)]
 fn tell_of_answer(log: &Log, attempt: u32) {
-    if loans::any() {
-        context::for_each_attempt(|depth, outer| {
-            loans::with_log(depth, |around| log.sets(attempt).for_each(|set| around.forget_nested(outer, set)));
+    if context::is_in_use() {
+        context::for_each_attempt(|outer, picks| {
+            let Some(around) = &mut picks.0 else { return };
+            log.sets(attempt).for_each(|set| around.forget_nested(outer, set));
         });
     }
 }
@@ -176,8 +153,8 @@ fn tell_of_answer(log: &Log, attempt: u32) {
 impl Drop for Picks {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.0.is_some() {
-            self.end_unanswered();
+        if let Some(log) = self.0.take() {
+            end_unanswered(log);
         }
     }
 }

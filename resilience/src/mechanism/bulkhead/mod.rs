@@ -12,6 +12,7 @@ mod slot_table;
 mod stalled;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
@@ -35,6 +36,8 @@ const OPEN: u64 = 1;
 pub(crate) struct ConcurrencyLimiter {
     /// Acquire and release, as a semaphore: what one holder did is visible to the next.
     parked: Striped<AtomicU64>,
+    /// Relaxed: it only spares a newcomer a look for a spare slot, before it asks in earnest.
+    has_sleepers: AtomicBool,
     locked: QueueLock<Locked>,
 }
 
@@ -68,7 +71,8 @@ pub(crate) struct Status {
 
 impl ConcurrencyLimiter {
     fn create(settings: Arc<BulkheadSettings>, parked: Striped<AtomicU64>) -> Self {
-        Self { parked, locked: QueueLock::new(Locked { table: SlotTable::new(settings), open: StripeSet::default() }) }
+        let locked = QueueLock::new(Locked { table: SlotTable::new(settings), open: StripeSet::default() });
+        Self { parked, has_sleepers: AtomicBool::new(false), locked }
     }
 
     /// A slot that is parked on this stripe.
@@ -81,16 +85,22 @@ impl ConcurrencyLimiter {
     /// A slot that is free for anyone to take, and needs no measurement.
     #[cold]
     pub fn take_spare(&self) -> Option<Slot> {
-        self.locked.lock().table.take_plain()
+        (!self.has_sleepers.load(Ordering::Relaxed)).then(|| self.locked.lock().table.take_plain())?
     }
 
     /// The slot of `lender` if that is not lent out, or a free one, or else, given a waker, a place in the queue.
-    pub fn acquire(&self, lender: Option<LenderId>, caller: Caller, waker: Option<&Waker>) -> Acquired {
+    pub fn acquire(
+        &self,
+        lender: Option<LenderId>,
+        caller: Caller,
+        waker: Option<&Waker>,
+        now: impl Fn() -> Time,
+    ) -> Acquired {
         let mut later = Deferred::default();
         self.update(&mut Wakers::default(), |locked, wakers| {
             if !locked.table.has_spare_slot() {
                 self.reclaim(locked);
-                locked.table.note_blocked(wakers);
+                locked.table.note_blocked(now, wakers);
             }
             if let Some(slot) = locked.table.take(lender) {
                 return Acquired::Slot(slot);
@@ -185,6 +195,10 @@ impl ConcurrencyLimiter {
         let mut locked = self.locked.lock();
         let result = step(&mut locked, wakers);
         self.locked.keep_watch(locked.queue(), wakers);
+        let has_sleepers = locked.queue().asleep() > 0;
+        if self.has_sleepers.load(Ordering::Relaxed) != has_sleepers {
+            self.has_sleepers.store(has_sleepers, Ordering::Relaxed);
+        }
         result
     }
 

@@ -10,6 +10,7 @@ use loom::thread;
 use super::*;
 use crate::base::priority::Priority;
 use crate::options::Group;
+use crate::runtime::clock;
 use crate::runtime::sync::Standing;
 
 const HERE: Stripe = Stripe(0);
@@ -31,7 +32,11 @@ fn warm(concurrency: u32) -> Arc<ConcurrencyLimiter> {
 
 fn take(slots: &ConcurrencyLimiter, stripe: Stripe) -> Option<Slot> {
     slots.take_parked(stripe).or_else(|| {
-        if let Acquired::Slot(slot) = slots.acquire(None, Caller::default(), None) { Some(slot) } else { None }
+        if let Acquired::Slot(slot) = slots.acquire(None, Caller::default(), None, clock::now) {
+            Some(slot)
+        } else {
+            None
+        }
     })
 }
 
@@ -46,7 +51,8 @@ impl Wake for Woken {
 
 fn queue(slots: &ConcurrencyLimiter, lender: Option<LenderId>) -> (WaiterId, Arc<Woken>) {
     let woken = Arc::<Woken>::default();
-    let Acquired::Queued(id, _) = slots.acquire(lender, Caller::default(), Some(&woken.clone().into())) else {
+    let Acquired::Queued(id, _) = slots.acquire(lender, Caller::default(), Some(&woken.clone().into()), clock::now)
+    else {
         panic!("not queued")
     };
     (id, woken)
@@ -107,7 +113,7 @@ fn a_slot_that_is_parked_while_a_call_queues_reaches_that_call() {
         let held = take(&slots, HERE).unwrap();
         let holder = spawn(&slots, move |slots| slots.release(held, None, HERE, true, None));
         let woken = Arc::<Woken>::default();
-        let acquired = slots.acquire(None, Caller::default(), Some(&woken.clone().into()));
+        let acquired = slots.acquire(None, Caller::default(), Some(&woken.clone().into()), clock::now);
         holder.join().unwrap();
         match acquired {
             Acquired::Queued(id, _) => assert!(was_served(&slots, &(id, woken))),
@@ -153,7 +159,9 @@ fn full() -> (Arc<ConcurrencyLimiter>, Slot, (WaiterId, Arc<Woken>)) {
 fn queue_high(slots: &ConcurrencyLimiter) -> (WaiterId, Arc<Woken>) {
     let caller = Caller { standing: Standing { priority: Priority::High, patience: None }, ..Caller::default() };
     let woken = Arc::<Woken>::default();
-    let Acquired::Queued(id, _) = slots.acquire(None, caller, Some(&woken.clone().into())) else { panic!("refused") };
+    let Acquired::Queued(id, _) = slots.acquire(None, caller, Some(&woken.clone().into()), clock::now) else {
+        panic!("refused")
+    };
     (id, woken)
 }
 
@@ -189,7 +197,9 @@ fn a_lent_slot_is_freed_once_by_whichever_of_lender_and_borrower_ends_last() {
     loom::model(|| {
         let (slots, lender) = (warm(2), Some(LenderId::new()));
         let (held, _other) = (take(&slots, HERE).unwrap(), take(&slots, HERE).unwrap());
-        let Acquired::Slot(borrowed) = slots.acquire(lender, Caller::default(), None) else { panic!("not lent") };
+        let Acquired::Slot(borrowed) = slots.acquire(lender, Caller::default(), None, clock::now) else {
+            panic!("not lent")
+        };
         let outer = spawn(&slots, move |slots| slots.release(held, lender, HERE, true, None));
         assert_eq!(take(&slots, HERE), None);
         slots.release(borrowed, None, THERE, true, None);

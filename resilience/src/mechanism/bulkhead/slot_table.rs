@@ -11,7 +11,7 @@ use super::adaptive::{Adaptive, Measurement};
 use super::stalled::Stalled;
 use crate::base::priority::Priority;
 use crate::options::BulkheadSettings;
-use crate::runtime::clock;
+use crate::runtime::clock::{self, Time};
 use crate::runtime::sync::{Deferred, Queue, Rank, Standing, WaiterId, Wakers};
 
 /// Names an attempt that lends its slot to the calls nested in it.
@@ -163,8 +163,11 @@ impl SlotTable {
     }
 
     /// A call finds no spare slot. An adaptive limit may then grow, and whatever is freed goes to the waiters first.
-    pub fn note_blocked(&mut self, wakers: &mut Wakers) {
-        self.adaptive.iter_mut().for_each(|adaptive| adaptive.note_blocked(clock::now()));
+    pub fn note_blocked(&mut self, now: impl Fn() -> Time, wakers: &mut Wakers) {
+        self.adaptive.iter_mut().for_each(|adaptive| adaptive.note_blocked(now()));
+        if self.queue.held() > 0 {
+            self.queue.lapse(now(), wakers);
+        }
         self.serve(wakers);
     }
 
@@ -202,6 +205,9 @@ impl SlotTable {
         let most = if priority == Priority::High { configured as usize } else { usual };
         if patience.is_some() {
             return self.queue.asleep_of(|rank| rank.priority() >= priority) < most;
+        }
+        if self.queue.asleep() < usual {
+            return true;
         }
         let rivals = self.queue.asleep_of(|rank| !rank.is_patient());
         if rivals >= usual
@@ -350,7 +356,8 @@ impl SlotTable {
         if self.queue.is_empty() {
             return;
         }
-        if self.taken < self.limit().into() {
+        // Otherwise the queue's alarm sees to the calls that lapse.
+        if self.has_spare_slot() {
             let now = clock::now();
             self.queue.lapse(now, wakers);
             while let Some((id, _)) = self.queue.oldest().filter(|_| self.has_spare_slot()) {

@@ -42,7 +42,7 @@ use crate::base::failures::Detail;
 use crate::mechanism::failures::{Failure, FailureLog, FailureSummary};
 use crate::mechanism::keyed::State;
 use crate::options::{CircuitSettings, Mode, Options, StallAfter};
-use crate::runtime::clock::{self, Time};
+use crate::runtime::clock::{self, OptionalDuration, Time};
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{AtomicU64, Deferred, Mutex, Ordering, Published, Stripe, StripeSet, Wakers, publish};
 
@@ -143,29 +143,30 @@ impl CircuitBreaker {
         (gate & (CLEAR | TIMED) == CLEAR).then(|| Ticket::new(gate))
     }
 
-    /// The time at which to ask for a ticket. Deep in a break it may be a tick early, which is far cheaper to read.
-    #[inline]
-    pub fn now(&self) -> Time {
-        let (about, pause) = (clock::about(), self.pause.get());
-        if pause.contains(about.end()) { pause.start.max(*about.start()) } else { clock::now() }
+    /// Refuses a new call, if that takes no decision and no exact clock, with the time until there may be a ticket. That
+    /// may be a tick too long.
+    #[inline(always)]
+    pub fn refuse_deep_in_break(&self) -> Option<OptionalDuration> {
+        let about = self.is_open().then(clock::about)?;
+        let pause = Some(self.pause.get()).filter(|pause| pause.contains(about.end()) && self.count_refusal())?;
+        let now = pause.start.max(*about.start());
+        let end = if pause.end == Time::MAX { now + RETRY_AFTER_A_FORCE } else { pause.end };
+        Some(OptionalDuration::between(now, end))
     }
 
     /// A ticket, or the time until there may be one. `has_probed` is as in [`Machine::admit`].
     #[inline]
     pub fn admit(&self, has_probed: bool, now: Time) -> Result<Ticket, Duration> {
-        match self.refuse_in_break(has_probed, now) {
-            Some(retry_after) => Err(retry_after),
+        match self.break_left(now).filter(|_| has_probed || self.count_refusal()) {
+            Some(left) => Err(left.unwrap_or(RETRY_AFTER_A_FORCE)),
             None => self.ask_machine(has_probed, u64::from(!has_probed), now),
         }
     }
 
-    /// Refuses a call, if that takes no decision, with the time until there may be a ticket.
-    #[inline]
-    pub fn refuse_in_break(&self, has_probed: bool, now: Time) -> Option<Duration> {
-        let left = self.break_left(now)?;
-        let is_counted =
-            || self.counts.count_refusal(Stripe::current(), self.refusals_that_matter.load(Ordering::Relaxed));
-        (has_probed || is_counted()).then(|| left.unwrap_or(RETRY_AFTER_A_FORCE))
+    /// Says whether that could be done without the lock.
+    #[inline(always)]
+    fn count_refusal(&self) -> bool {
+        self.counts.count_refusal(Stripe::current(), self.refusals_that_matter.load(Ordering::Relaxed))
     }
 
     /// A ticket for a call that will wait if it gets none, and so is no refusal. It overtakes no waiter, unless it `has_turn`.

@@ -1,7 +1,7 @@
 //! The successes and the refusals that threads have counted without the lock, and that the machine has not been told of yet.
 
 use crate::runtime::clock::Time;
-use crate::runtime::sync::{AtomicU64, Ordering, Stripe, StripeSet, Striped};
+use crate::runtime::sync::{AtomicU32, AtomicU64, Ordering, Stripe, StripeSet, Striped};
 
 /// A stripe that has counted this many refuses more until it is enrolled again.
 const FULL: u64 = u32::MAX as u64;
@@ -14,7 +14,9 @@ struct Count {
     /// The count at the last collection.
     collected: AtomicU64,
     last_success: AtomicU64,
-    refusals: AtomicU64,
+    /// These two wrap.
+    refusals: AtomicU32,
+    collected_refusals: AtomicU32,
 }
 
 pub(super) struct StripeCounts(Striped<Count>);
@@ -51,15 +53,35 @@ impl StripeCounts {
     }
 
     /// Counts a refusal, unless that would make `limit` on the stripe since they were last collected.
-    #[inline]
+    #[inline(always)]
     pub fn count_refusal(&self, stripe: Stripe, limit: u64) -> bool {
-        let count = |refusals: u64| Some(refusals + 1).filter(|refusals| *refusals < limit);
-        self.0.get(stripe).refusals.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count).is_ok()
+        let count = |count: &Count, refusals: u32| {
+            let next = refusals.wrapping_add(1);
+            let new = next.wrapping_sub(count.collected_refusals.load(Ordering::Relaxed));
+            (u64::from(new) < limit.min(FULL)).then_some(next)
+        };
+        match self.0.owned(stripe) {
+            Some(own) => {
+                let next = count(own, own.refusals.load(Ordering::Relaxed));
+                next.map(|next| own.refusals.store(next, Ordering::Relaxed)).is_some()
+            }
+            None => {
+                let shared = self.0.get(stripe);
+                shared.refusals.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |word| count(shared, word)).is_ok()
+            }
+        }
     }
 
+    /// Under the lock.
     pub fn collect_refusals(&self) -> u64 {
-        let counted = self.0.iter().filter(|count| count.refusals.load(Ordering::Relaxed) > 0);
-        counted.map(|count| count.refusals.swap(0, Ordering::Relaxed)).sum()
+        let new = |Count { refusals, collected_refusals, .. }: &Count| {
+            let (refusals, collected) = (refusals.load(Ordering::Relaxed), collected_refusals.load(Ordering::Relaxed));
+            if refusals != collected {
+                collected_refusals.store(refusals, Ordering::Relaxed);
+            }
+            u64::from(refusals.wrapping_sub(collected))
+        };
+        self.0.iter().map(new).sum()
     }
 
     /// Under the lock: the successes since the last collection, and the time of the latest.

@@ -17,38 +17,46 @@ const CAUTION_OF_A_RETRY: i32 = 16;
 
 impl ReplicaSet {
     /// `None` if the set is empty. `tried` are those that the call has tried, oldest first. Only an attempt whose outcome
-    /// `is_awaited` can be a probe.
+    /// `is_awaited` can be a probe. `take` runs under a lock.
     #[inline(always)]
-    pub fn choose(&self, tried: &[ReplicaId], is_awaited: bool) -> Option<(Pick, Value)> {
+    pub fn choose(&self, tried: &[ReplicaId], is_awaited: bool, take: impl FnOnce(Pick)) -> Option<Value> {
         let (now, mut rng, in_order) = (clock::soon(), self.common.context.random.rng(), self.is_in_order());
         self.members.read(|members| {
-            let first = &members.all[*members.serving.first()?];
-            let may_probe = is_awaited && tried.is_empty() && members.serving.len() < members.all.len();
-            let (member, probe) = match may_probe.then(|| members.probe(in_order, now, &mut rng)).flatten() {
-                Some((member, probe)) => (member, Some(probe)),
-                None if !tried.is_empty() => (members.another(tried, in_order, &mut rng).unwrap_or(first), None),
-                None if in_order || members.serving.len() == 1 => (first, None),
-                None => (members.better_of_two(&mut rng), None),
+            let (count, mut probe) = (members.all.len(), None);
+            let member = if tried.is_empty() && !in_order && members.serving.len() == count && count > 1 {
+                better_of_two(count, |place| &members.all[place], &mut rng)
+            } else {
+                members.choose(tried, in_order, is_awaited.then_some((now, &mut probe)), rng)?
             };
-            Some((Pick::new(&member.replica, probe, now), member.value.clone()))
+            take(Pick::new(&member.replica, probe, now));
+            Some(member.value.clone())
         })
     }
 }
 
 impl Members {
-    /// Two are drawn, and not all compared, so that callers who know nothing of each other do not all rush to the best.
-    #[inline]
-    fn better_of_two(&self, rng: &mut Rng) -> &Member {
-        let (count, draw) = (self.serving.len() as u64, rng.u64(..));
-        let (one, step) = (((draw >> 32) * count) >> 32, 1 + ((u64::from(draw as u32) * (count - 1)) >> 32));
-        let other = if one + step >= count { one + step - count } else { one + step };
-        let member = |place: u64| &self.all[self.serving[place as usize]];
-        let (one, other) = (member(one), member(other));
-        // The order of the two is random, so it breaks a tie.
-        match are_alike(&one.replica.record, &other.replica.record) {
-            true if one.replica.load() <= other.replica.load() => one,
-            true => other,
-            false => better(one, other, CAUTION, rng),
+    /// Given the time and a place for its ticket, it may choose a probe.
+    #[inline(never)]
+    fn choose<'a>(
+        &'a self,
+        tried: &'a [ReplicaId],
+        in_order: bool,
+        probe: Option<(Time, &mut Option<Ticket>)>,
+        mut rng: Rng,
+    ) -> Option<&'a Member> {
+        let serving = |place: usize| &self.all[self.serving[place]];
+        let first = &self.all[*self.serving.first()?];
+        if let Some((now, place)) = probe.filter(|_| tried.is_empty() && self.serving.len() < self.all.len())
+            && let Some((member, ticket)) = self.probe(in_order, now, &mut rng)
+        {
+            *place = Some(ticket);
+            Some(member)
+        } else if !tried.is_empty() {
+            self.another(tried, in_order, &mut rng).or(Some(first))
+        } else if in_order || self.serving.len() == 1 {
+            Some(first)
+        } else {
+            Some(better_of_two(self.serving.len(), serving, &mut rng))
         }
     }
 
@@ -80,6 +88,21 @@ impl Members {
             let hope = || ejected.min_by_key(|member| member.replica.record.failures.in_a_row());
             (again.replica.record.failures.in_a_row() > 1).then(hope).flatten().or(Some(again))
         })
+    }
+}
+
+/// Two are drawn, and not all compared, so that callers who know nothing of each other do not all rush to the best.
+#[inline(always)]
+fn better_of_two<'a>(count: usize, member: impl Fn(usize) -> &'a Member, rng: &mut Rng) -> &'a Member {
+    let (count, draw) = (count as u64, rng.u64(..));
+    let (one, step) = (((draw >> 32) * count) >> 32, 1 + ((u64::from(draw as u32) * (count - 1)) >> 32));
+    let other = if one + step >= count { one + step - count } else { one + step };
+    let (one, other) = (member(one as usize), member(other as usize));
+    // The order of the two is random, so it breaks a tie.
+    match are_alike(&one.replica.record, &other.replica.record) {
+        true if one.replica.load() <= other.replica.load() => one,
+        true => other,
+        false => better(one, other, CAUTION, rng),
     }
 }
 

@@ -58,14 +58,14 @@ impl Pick {
     /// Tells the replica how the attempt went. A stream that has begun well may still fail.
     #[inline(never)]
     pub fn settle(&self, outcome: Outcome) {
-        self.settle_inline(outcome);
+        self.settle_at(outcome, clock::soon());
     }
 
-    /// As [`settle`](Self::settle), for a caller whose outcome is a constant.
+    /// As [`settle`](Self::settle), for a caller that has read [`clock::soon`], and whose outcome is a constant.
     #[inline(always)]
-    pub fn settle_inline(&self, outcome: Outcome) {
+    pub fn settle_at(&self, outcome: Outcome, soon: Time) {
         let Replica { record, common, .. } = &*self.replica;
-        let waited = clock::soon().as_nanos().saturating_sub(self.started.as_nanos()) as i64 as f32;
+        let waited = soon.as_nanos().saturating_sub(self.started.as_nanos()) as i64 as f32;
         let slow_after = common.latency.slow_after();
         let sign = match outcome {
             Outcome::Failure => Sign::Failed,

@@ -120,7 +120,13 @@ impl Latency {
         const WHILE_UNKNOWN: Duration = Duration::from_millis(900);
         const LONGEST_TICK: f32 = 1e7;
         let usual = self.padded() - PADDING;
-        if usual < 0.0 { nanos(WHILE_UNKNOWN) as f32 } else { (5.0 * usual).max(usual + LONGEST_TICK) }
+        if usual < 0.0 {
+            nanos(WHILE_UNKNOWN) as f32
+        } else if 4.0 * usual > LONGEST_TICK {
+            5.0 * usual
+        } else {
+            usual + LONGEST_TICK
+        }
     }
 }
 

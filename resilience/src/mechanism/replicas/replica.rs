@@ -13,12 +13,14 @@ use crate::runtime::sync::{Deferred, Mutex};
 
 /// Its *load*, the attempts that it has, is the number of references to it beside its set's. So whatever ends an attempt
 /// releases that. Relaxed throughout: the counts stand alone, and whoever acts on a time takes the lock.
+// What each pick touches comes first, beside that number.
+#[repr(C)]
 pub(super) struct Replica {
-    pub record: Record,
     pub attempts: AtomicU64,
+    pub common: Arc<Common>,
+    pub record: Record,
     /// Zero unless it is ejected. That changes only while the set's members are locked for writing.
     next_probe: AtomicU64,
-    pub common: Arc<Common>,
     pub failures: AtomicU64,
     ejections: AtomicU64,
     /// When it was last ejected or readmitted.

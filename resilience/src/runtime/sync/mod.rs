@@ -1,6 +1,7 @@
 //! What the mechanisms share between threads. This crate's unit tests swap in loom's primitives, so that its models
 //! run the real code.
 
+mod line;
 mod published;
 mod queue;
 mod queue_lock;
@@ -17,7 +18,7 @@ use loom::sync as primitives;
 use std::sync as primitives;
 
 pub(crate) use primitives::MutexGuard;
-pub(crate) use primitives::atomic::{AtomicU64, Ordering};
+pub(crate) use primitives::atomic::{AtomicU32, AtomicU64, Ordering};
 pub(crate) use published::{Published, publish};
 pub(crate) use queue::{Queue, weight};
 pub(crate) use queue_lock::{HasQueue, QueueLock};
@@ -65,8 +66,11 @@ impl Deferred {
 }
 
 impl Drop for Deferred {
+    #[inline]
     fn drop(&mut self) {
-        self.0.drain(..).for_each(|work| work());
+        if !self.0.is_empty() {
+            self.0.drain(..).for_each(|work| work());
+        }
     }
 }
 
@@ -92,7 +96,10 @@ impl Wakers {
 
     #[inline(never)]
     fn wake(&mut self) {
-        self.earlier.drain(..).chain(self.last.take()).for_each(Waker::wake);
+        if !self.earlier.is_empty() {
+            self.earlier.drain(..).for_each(Waker::wake);
+        }
+        self.last.take().into_iter().for_each(Waker::wake);
     }
 }
 

@@ -7,11 +7,12 @@
 //! A sleeper can be *displaced* by a call of higher priority. It is woken, and learns of that when it is polled.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ops::{Deref, DerefMut};
 use std::task::Waker;
 
 use super::Wakers;
+use super::line::Line;
 use super::queue_lock::{Watch, Watched};
 use super::rank::{Rank, WaiterId};
 use crate::base::priority::Priority;
@@ -41,9 +42,9 @@ impl DerefMut for Queue {
 
 /// Each has a `need`: its tokens, or one slot.
 pub(crate) struct Waiters {
-    asleep: BTreeMap<WaiterId, Sleeper>,
+    asleep: Line<Sleeper>,
     /// With the time at which each call lapses.
-    called: BTreeMap<WaiterId, (u32, Time)>,
+    called: Line<(u32, Time)>,
     /// Until each comes or leaves. They are no longer in the queue.
     displaced: BTreeSet<WaiterId>,
     /// The needs of those that are called.
@@ -69,8 +70,8 @@ struct Sleeper {
 impl Waiters {
     const fn new() -> Self {
         Self {
-            asleep: BTreeMap::new(),
-            called: BTreeMap::new(),
+            asleep: Line::new(),
+            called: Line::new(),
             displaced: BTreeSet::new(),
             held: 0,
             called_weight: 0,
@@ -122,13 +123,13 @@ impl Waiters {
     }
 
     pub fn contains(&self, id: WaiterId) -> bool {
-        self.asleep.contains_key(&id) || self.called.contains_key(&id)
+        self.asleep.contains(id) || self.called.contains(id)
     }
 
     /// The oldest sleeper, and its need.
     #[inline]
     pub fn oldest(&self) -> Option<(WaiterId, u32)> {
-        self.asleep.first_key_value().map(|(id, sleeper)| (*id, sleeper.need))
+        self.asleep.first().map(|(id, sleeper)| (id, sleeper.need))
     }
 
     pub fn join(&mut self, rank: Rank, need: u32, waker: &Waker) -> WaiterId {
@@ -145,7 +146,7 @@ impl Waiters {
     }
 
     fn remove_sleeper(&mut self, id: WaiterId) -> Option<Sleeper> {
-        let sleeper = self.asleep.remove(&id)?;
+        let sleeper = self.asleep.remove(id)?;
         let (sleepers, total) = &mut self.by_rank[id.rank().index()];
         (*sleepers, *total) = (*sleepers - 1, *total - weight(sleeper.need));
         Some(sleeper)
@@ -166,7 +167,7 @@ impl Waiters {
         let is_lower =
             |rank: &Rank| self.by_rank[rank.index()].0 > 0 && !rank.is_patient() && rank.priority() < priority;
         let rank = Rank::all().filter(is_lower).min_by_key(|rank| (rank.priority(), Reverse(*rank)))?;
-        self.asleep.range(rank.places()).next_back().map(|(id, sleeper)| (*id, sleeper.need))
+        self.asleep.last_of(rank).map(|(id, sleeper)| (id, sleeper.need))
     }
 
     pub fn displace(&mut self, id: WaiterId, wakers: &mut Wakers) {
@@ -190,7 +191,7 @@ impl Waiters {
         wakers: &mut Wakers,
         take: impl FnOnce(bool) -> Option<T>,
     ) -> Option<T> {
-        if let Some(Sleeper { waker: stored, .. }) = self.asleep.get_mut(&id) {
+        if let Some(Sleeper { waker: stored, .. }) = self.asleep.get_mut(id) {
             if !stored.will_wake(waker) {
                 wakers.discard(std::mem::replace(stored, waker.clone()));
             }
@@ -206,7 +207,7 @@ impl Waiters {
     }
 
     pub fn leave(&mut self, id: WaiterId, wakers: &mut Wakers) {
-        if let Some((need, _)) = self.called.remove(&id) {
+        if let Some((need, _)) = self.called.remove(id) {
             (self.held, self.called_weight) = (self.held - u64::from(need), self.called_weight - weight(need));
         } else if let Some(Sleeper { waker, .. }) = self.remove_sleeper(id) {
             wakers.discard(waker);
@@ -218,7 +219,7 @@ impl Waiters {
     /// Stops holding anything for those that were called and have not come.
     #[inline]
     pub fn lapse(&mut self, now: Time, wakers: &mut Wakers) {
-        while let Some((&id, _)) = self.called.first_key_value().filter(|(_, (_, lapses))| now >= *lapses) {
+        while let Some((id, _)) = self.called.first().filter(|(_, (_, lapses))| now >= *lapses) {
             self.leave(id, wakers);
         }
     }
@@ -226,7 +227,7 @@ impl Waiters {
     /// Has the oldest sleeper come back by `due`. It is woken to set its timer, unless it is the one being `polled` or
     /// will come in time anyway. Returns `due` if it is the one being polled.
     pub fn appoint(&mut self, due: Time, polled: Option<WaiterId>, wakers: &mut Wakers) -> Option<Time> {
-        let (&oldest, Sleeper { waker, .. }) = self.asleep.first_key_value()?;
+        let (oldest, Sleeper { waker, .. }) = self.asleep.first()?;
         if polled != Some(oldest) {
             if self.appointment.is_some_and(|(id, time)| id == oldest && time <= due) {
                 return None;
@@ -242,7 +243,7 @@ impl Waiters {
     pub(super) fn overdue_at(&self) -> Option<Time> {
         let (oldest, _) = self.oldest()?;
         let missed = self.appointment.filter(|(id, _)| *id == oldest).map(|(_, due)| due + GRACE);
-        clock::earliest(missed, self.called.first_key_value().map(|(_, (_, lapses))| *lapses))
+        clock::earliest(missed, self.called.first().map(|(_, (_, lapses))| *lapses))
     }
 
     /// Calls the oldest sleepers, and twice as many each time that none comes, so that even a long run of waiters that are

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Mutex, Stripe, StripeSet, Striped};
+use super::{Mutex, MutexGuard, Stripe, StripeSet, Striped};
 
 pub(crate) struct ReadMostly<T> {
     loans: Striped<Mutex<Option<Arc<T>>>>,
@@ -26,21 +26,21 @@ impl<T> ReadMostly<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
         let stripe = Stripe::current();
-        if let Some(value) = &*self.loans.get(stripe).lock() {
-            return read(value);
-        }
-        self.lend_and_read(stripe, read)
+        let loan = Some(self.loans.get(stripe).lock()).filter(|loan| loan.is_some());
+        let loan = loan.unwrap_or_else(|| self.lend(stripe));
+        read(loan.as_ref().expect("it has been lent"))
     }
 
     #[cold]
-    fn lend_and_read<R>(&self, stripe: Stripe, read: impl FnOnce(&T) -> R) -> R {
+    fn lend(&self, stripe: Stripe) -> MutexGuard<'_, Option<Arc<T>>> {
         let mut owner = self.owner.lock();
         self.loans.add_to(&mut owner.lent_to, stripe);
-        *self.loans.get(stripe).lock() = Some(owner.value.clone());
-        read(&owner.value)
+        let mut loan = self.loans.get(stripe).lock();
+        *loan = Some(owner.value.clone());
+        loan
     }
 
     pub fn write<R>(&self, write: impl FnOnce(&mut T) -> R) -> R {
