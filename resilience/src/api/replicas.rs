@@ -38,9 +38,13 @@ use crate::registry::{Registry, registry};
 /// # Ejection
 ///
 /// A replica is ejected when it does clearly worse than another that serves. Beside healthy ones, that takes four
-/// failures close together, or four attempts that take five times as long as usual or are overtaken by their hedges. It
-/// then gets only probes, after breaks that follow its outage as a circuit's do, of at most 10 s. Five in a row bring it
-/// back, and so do the others doing as badly. So trouble that all share ejects none, and the last is never ejected.
+/// failures close together, or four attempts that take five times as long as usual or are overtaken by their hedges. A
+/// slow answer or a timeout does not eject one that has answered a later attempt in good time, unless the set is
+/// [in order](Self::in_order): its load keeps its share down.
+///
+/// An ejected replica gets only probes, after breaks that follow its outage as a circuit's do, of at most 10 s. Five in a
+/// row bring it back, and so do the others doing as badly. If it fails again within 10 s, its outage goes on. So trouble
+/// that all share seldom ejects one and never for long, and the last is never ejected.
 ///
 /// # The policy
 ///

@@ -1,6 +1,7 @@
 //! The outage of one replica: a circuit's machine from its opening to its closing, with probes that go a few at a time.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use once_cell::sync::Lazy;
 
@@ -15,7 +16,7 @@ use crate::runtime::random::Random;
 /// A replica that fails half of its requests passes five probes in one try of 32.
 const PROBES: u32 = 5;
 /// Others serve meanwhile, but with less to spare.
-const LONGEST_BREAK: std::time::Duration = std::time::Duration::from_secs(10);
+const LONGEST_BREAK: Duration = Duration::from_secs(10);
 
 static SETTINGS: Lazy<Arc<CircuitSettings>> = Lazy::new(|| {
     let mut options = Options::default();
@@ -33,9 +34,16 @@ pub(crate) struct Ejection {
 }
 
 impl Ejection {
-    pub fn new(cause: Cause, now: Time, random: &Random) -> Self {
+    /// If the replica fails again within this time of its return, its outage goes on, and so do the longer breaks.
+    pub const RELAPSE: Duration = LONGEST_BREAK;
+
+    pub fn new(cause: Cause, outage_began: Time, now: Time, random: &Random) -> Self {
         let mut machine = Machine::new(SETTINGS.clone(), None, now);
         machine.open(cause, now, random);
+        if let Some(outage) = &mut machine.outage {
+            outage.began = outage_began;
+            outage.begin_break(outage.luck, now);
+        }
         Self { machine, cause, began: now, running: 0, passed: 0 }
     }
 

@@ -92,10 +92,19 @@ impl Pick {
             record.failures.add(sign == Sign::Failed);
             record.errors.add(outcome != Outcome::Success && sign != Sign::Slow);
         }
-        if matches!(sign, Sign::Good | Sign::Slow) {
-            record.slow.add(sign == Sign::Slow);
+        let (is_bad, is_late) =
+            (matches!(sign, Sign::Slow | Sign::Failed), waited > slow_after && !common.is_in_order());
+        let is_straggler = is_bad && is_late && record.note_late(self.started);
+        match sign {
+            Sign::Good => {
+                record.note_prompt_answer(self.started);
+                record.slow.add(false);
+            }
+            Sign::Slow if is_straggler => record.slow.add_old(),
+            Sign::Slow => record.slow.add(true),
+            _ => {}
         }
-        if self.probe.is_some() || matches!(sign, Sign::Slow | Sign::Failed) {
+        if self.probe.is_some() || (is_bad && !(is_late && record.may_be_draining())) {
             self.review(sign);
         }
     }

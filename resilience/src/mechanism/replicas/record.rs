@@ -3,10 +3,10 @@
 //! Relaxed, and with no locked instruction: a race loses one outcome, when another is as good. Nothing is stored unless it
 //! changes, so a healthy replica's rates are only read.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
-use crate::runtime::clock::nanos;
+use crate::runtime::clock::{Time, nanos};
 
 /// A replica that fails this share of its recent attempts is not healthy. Four failures in a row reach it.
 const TROUBLE: f32 = 0.2;
@@ -41,15 +41,25 @@ pub(super) struct Rate {
 
 const WHOLE: u32 = u16::MAX as u32;
 
+#[inline]
+fn step(share: u32, span: u32, is_true: bool) -> u32 {
+    (share * (span - 1) + if is_true { WHOLE } else { 0 }) / span
+}
+
 impl Rate {
     #[inline]
     pub fn add(&self, is_true: bool) {
         let shares = self.shares.get();
         if is_true || shares != 0 {
-            let step = |share: u32, span: u32| (share * (span - 1) + if is_true { WHOLE } else { 0 }) / span;
-            self.shares.set(step(shares >> 16, 128) << 16 | step(shares & WHOLE, 16));
+            self.shares.set(step(shares >> 16, 128, is_true) << 16 | step(shares & WHOLE, 16, is_true));
             self.in_a_row.set(if is_true { self.in_a_row().saturating_add(1) } else { 0 });
         }
+    }
+
+    /// Counts an attempt of which it was true, but not as a recent one.
+    pub fn add_old(&self) {
+        let shares = self.shares.get();
+        self.shares.set(step(shares >> 16, 128, true) << 16 | shares & WHOLE);
     }
 
     #[inline]
@@ -137,9 +147,32 @@ pub(super) struct Record {
     /// The attempts that ended in an error of any kind, which may have added nothing to its load.
     pub errors: Rate,
     pub latency: Latency,
+    /// The latest start of an attempt that was answered in good time.
+    last_prompt: AtomicU64,
+    /// How many more late outcomes it takes to show that they are not just the last stragglers.
+    tail: Cell,
 }
 
 impl Record {
+    #[inline]
+    pub fn note_prompt_answer(&self, started: Time) {
+        if started.as_nanos() > self.last_prompt.load(Ordering::Relaxed) {
+            self.last_prompt.store(started.as_nanos(), Ordering::Relaxed);
+        }
+    }
+
+    /// Takes an outcome that is late. It is a *straggler* if an attempt that started later has been answered in good time.
+    pub fn note_late(&self, started: Time) -> bool {
+        let is_straggler = started.as_nanos() < self.last_prompt.load(Ordering::Relaxed);
+        self.tail.set(if is_straggler { RUN } else { self.tail.get().saturating_sub(1) });
+        is_straggler
+    }
+
+    /// Late outcomes come last, so a replica whose traffic has just dropped has no others for a while, and looks bad.
+    pub fn may_be_draining(&self) -> bool {
+        self.tail.get() > 0
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failures.recent() >= TROUBLE
     }

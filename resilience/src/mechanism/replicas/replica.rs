@@ -25,6 +25,8 @@ pub(super) struct Replica {
     ejections: AtomicU64,
     /// When it was last ejected or readmitted.
     changed: AtomicU64,
+    /// When it was last ejected, other than in a relapse.
+    outage_began: AtomicU64,
     ejected: Mutex<Option<Box<Ejected>>>,
     pub name: Arc<str>,
 }
@@ -55,9 +57,9 @@ pub(crate) struct Status {
 
 impl Replica {
     pub fn new(name: Arc<str>, common: Arc<Common>) -> Self {
-        let [attempts, next_probe, failures, ejections, changed] = Default::default();
+        let [attempts, next_probe, failures, ejections, changed, outage_began] = Default::default();
         let (record, ejected) = Default::default();
-        Self { record, attempts, next_probe, common, failures, ejections, changed, ejected, name }
+        Self { record, attempts, next_probe, common, failures, ejections, changed, outage_began, ejected, name }
     }
 
     #[inline]
@@ -104,7 +106,12 @@ impl Replica {
 
     pub fn eject(&self, cause: Cause, later: &mut Deferred) {
         let now = clock::soon();
-        let ejection = Ejection::new(cause, now, &self.common.context.random);
+        // A few stragglers can make one that has just returned look slow.
+        if cause == Cause::SlowCalls || !self.has_changed_since(now.before(Ejection::RELAPSE)) {
+            self.outage_began.store(now.as_nanos(), Ordering::Relaxed);
+        }
+        let outage_began = Time::from_nanos(self.outage_began.load(Ordering::Relaxed));
+        let ejection = Ejection::new(cause, outage_began, now, &self.common.context.random);
         self.change(Some(Box::new(Ejected { ejection, doubt: 1.0 })), now);
         self.ejections.fetch_add(1, Ordering::Relaxed);
         let (replicas, replica, cause) = (self.common.name.clone(), self.name.clone(), cause.as_str());

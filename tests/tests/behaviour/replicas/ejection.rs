@@ -1,7 +1,11 @@
 //! When a replica is left out, and when it comes back.
 
+use std::cell::RefCell;
+use std::time::Duration;
+
+use resilience::report::ReplicaSnapshot;
 use resilience::{Cause, CircuitState, Hedge};
-use tests::{HOUR, TRANSIENT, ms, record_logs, secs};
+use tests::{HOUR, Outcome, TRANSIENT, ms, record_logs, secs};
 use tokio::time::{sleep, timeout};
 use tracing::Level;
 
@@ -33,6 +37,25 @@ async fn four_failures_eject_a_replica_and_five_probes_bring_it_back() {
     assert_eq!(logs.len(), 2, "{logs:?}");
     assert!(logs[0].contains(r#"a replica is ejected replicas="stock" replica="a" cause="failure_ratio""#), "{logs:?}");
     assert!(logs[1].contains("a replica is back"), "{logs:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_fails_again_soon_after_its_return_goes_on_with_its_longer_breaks() {
+    for (well_for, is_relapse) in [(secs(9), true), (secs(11), false)] {
+        let service = Service::in_order("ab");
+        let policy = service.protected();
+        service.kill("a");
+        service.traffic(&policy, 4, ms(5)).await;
+        sleep(secs(30)).await;
+        service.mend("a");
+        service.traffic(&policy, 5, ms(20)).await;
+        assert_eq!(service.ejected(), "");
+        sleep(well_for).await;
+        service.kill("a");
+        service.traffic(&policy, 4, ms(5)).await;
+        let left = service.replica("a").retry_after.unwrap();
+        assert!(if is_relapse { left > secs(5) } else { left < secs(2) }, "{left:?} after {well_for:?}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -122,6 +145,44 @@ async fn errors_that_all_share_eject_none_for_long() {
     }
 }
 
+/// A thousand calls a second for 30 s, of which each replica answers a share of its own late.
+async fn with_late_answers(service: Service, shares: [f64; 3], late: Duration) -> [ReplicaSnapshot; 3] {
+    let (policy, rng) = (service.policy(|policy| policy.timeout(secs(1))), RefCell::new(fastrand::Rng::with_seed(1)));
+    let request = async || -> Outcome {
+        let share = shares[*service.replicas.pick()? as usize - 'a' as usize];
+        let is_late = rng.borrow_mut().f64() < share;
+        sleep(if is_late { late } else { ms(5) }).await;
+        Ok(())
+    };
+    let call = async |number| {
+        sleep(ms(number)).await;
+        policy.run(request).await
+    };
+    futures_util::future::join_all((0..30_000).map(call)).await;
+    ["a", "b", "c"].map(|name| service.replica(name))
+}
+
+#[tokio::test(start_paused = true)]
+async fn slow_answers_and_timeouts_that_all_share_hardly_ever_eject_one_however_many_are_in_flight() {
+    for (share, late) in [(0.2, ms(100)), (0.2, HOUR), (0.02, HOUR)] {
+        let ejections = with_late_answers(Service::of("abc"), [share; 3], late).await.map(|replica| replica.ejections);
+        assert!(ejections.iter().sum::<u64>() <= 2, "{ejections:?} where {share} take {late:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_alone_loses_half_of_its_requests_gets_few() {
+    let [a, b, c] = with_late_answers(Service::of("abc"), [0.5, 0.0, 0.0], HOUR).await;
+    assert!(a.attempts < 600 && b.ejections + c.ejections == 0, "{a:?} {b:?} {c:?}");
+}
+
+/// Its load cannot turn calls away from it, and it has them all for the second that a timeout takes.
+#[tokio::test(start_paused = true)]
+async fn a_first_replica_that_loses_half_of_its_requests_is_ejected_at_its_first_timeouts() {
+    let [a, ..] = with_late_answers(Service::in_order("abc"), [0.5, 0.0, 0.0], HOUR).await;
+    assert!((1..=3).contains(&a.ejections) && a.attempts < 1_100 * a.ejections, "{a:?}");
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_call_turns_to_an_ejected_replica_when_the_last_that_serves_keeps_failing() {
     let service = Service::in_order("ab");
@@ -148,4 +209,34 @@ async fn attempts_from_before_its_return_do_not_eject_it_again() {
         service.traffic(&policy, 100, ms(50)).await;
     });
     assert_eq!((service.ejected(), service.replica("a").ejections), (String::new(), 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn those_that_serve_share_the_calls_of_one_that_is_ejected() {
+    let service = Service::of("abc");
+    let policy = service.protected();
+    service.kill("a");
+    service.traffic(&policy, 100, ms(5)).await;
+    assert_eq!((service.ejected(), service.sent().is_empty()), ("a".into(), false));
+    service.traffic(&policy, 300, ms(2)).await;
+    let sent = service.sent();
+    assert!(share(&sent, 'b') > 0.4 && share(&sent, 'c') > 0.4, "{sent}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn quick_probes_do_not_make_up_for_one_that_hangs() {
+    let service = Service::in_order("ab");
+    let policy = service.protected();
+    service.kill("a");
+    service.traffic(&policy, 4, ms(5)).await;
+    sleep(secs(10)).await;
+    service.mend("a");
+    service.traffic(&policy, 2, ms(20)).await;
+    service.tell("a", HOUR, Ok(()));
+    let mut hung = Box::pin(service.call(&policy));
+    timeout(ms(1), &mut hung).await.unwrap_err();
+    service.mend("a");
+    service.sent();
+    service.traffic(&policy, 5, ms(20)).await;
+    assert_eq!((service.sent(), service.replica("a").state), ("aabbb".into(), CircuitState::HalfOpen));
 }
