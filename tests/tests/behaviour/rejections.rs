@@ -135,3 +135,27 @@ async fn the_last_errors_text_goes_to_the_caller_and_nowhere_else() {
     }));
     assert!(chains.len() >= 6 && !chains.concat().contains(SECRET), "{chains:?}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_nested_call_that_is_refused_may_have_run_once_the_call_around_it_has_stopped_its_retries() {
+    let (outer, inner) =
+        (Subject::build(|policy| policy), Subject::build(|policy| policy.circuit(resilience::Circuit::new())));
+    inner.circuit().force_open();
+    let stories = outer.policy().run_once(async {
+        let before = story(inner.call(Ok(())).await);
+        resilience::stop_retries();
+        Ok::<_, Fault>([before, story(inner.call(Ok(())).await)])
+    });
+    assert_eq!(stories.await, Ok([(CircuitOpen, 0, false), (CircuitOpen, 0, true)]));
+}
+
+#[test]
+fn an_error_has_no_text_unless_its_type_gives_one() {
+    struct Mute;
+    impl Classify for Mute {
+        fn classify(&self) -> Verdict {
+            Verdict::transient()
+        }
+    }
+    assert_eq!(Mute.describe(), None);
+}

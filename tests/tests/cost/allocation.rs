@@ -1,6 +1,8 @@
 //! A successful call allocates nothing, and a circuit's memory does not grow.
 
-use std::future::ready;
+use std::cell::Cell;
+use std::future::{poll_fn, ready};
+use std::task::Poll;
 
 use allocation_counter::measure;
 use futures_util::FutureExt;
@@ -101,4 +103,30 @@ fn a_pick_allocates_nothing() {
         ];
         assert_eq!(counts, [0; 3]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn hundreds_of_calls_that_wait_at_once_allocate_nothing() {
+    const CALLS: usize = 250;
+    let builder = Policy::builder("orders").circuit("orders").bulkhead(Bulkhead::new().concurrency(1_000));
+    let policy = builder.build_in(Registry::new()).unwrap();
+    let (is_answered, mut calls) = (Cell::new(false), Vec::with_capacity(CALLS));
+    let body = || poll_fn(|_| if is_answered.get() { Poll::Ready(Outcome::Ok(())) } else { Poll::Pending });
+    let mut round = || {
+        is_answered.set(false);
+        calls.extend((0..CALLS).map(|_| policy.run(body)));
+        assert!((0..2).all(|_| calls.iter_mut().all(|call| call.now_or_never().is_none())));
+        is_answered.set(true);
+        assert!(calls.iter_mut().all(|call| call.now_or_never() == Some(Ok(()))));
+        calls.clear();
+    };
+    round();
+    assert_eq!(measure(round).count_total, 0);
+}
+
+#[test]
+fn an_inline_retry_that_has_failed_leaves_no_memory_behind() {
+    let fail = || assert_eq!(Retry::new().max(0).blocking(|| Outcome::Err(TRANSIENT)).call(), Err(TRANSIENT));
+    fail();
+    assert_eq!(measure(fail).bytes_current, 0);
 }

@@ -69,3 +69,14 @@ fn what_a_burst_of_waiting_calls_took_is_freed_wherever_in_it_a_long_call_began(
         assert!(long_call.is_none_or(|call| call.now_or_never().is_none()));
     }
 }
+
+#[test]
+fn calls_that_come_and_go_beside_a_long_one_leave_no_deadlines_behind() {
+    let (runtime, policy) = (single_threaded(), timed_policy());
+    let _entered = runtime.enter();
+    let mut long_call = policy.run_once(pending::<Outcome>());
+    assert!((&mut long_call).now_or_never().is_none());
+    let short_call = || policy.run_once(pending::<Outcome>()).now_or_never();
+    let kept = measure(|| assert!((0..50_000).all(|_| short_call().is_none())));
+    assert!(kept.bytes_current < FEW_HEAPS, "{kept:?}");
+}

@@ -115,3 +115,10 @@ async fn a_slow_thread_is_replaced_and_then_cannot_take_an_unsafe_step() {
         assert_eq!((steps.load(SeqCst), subject.counts().attempts), (1, 2));
     }
 }
+
+#[tokio::test]
+async fn a_call_vouches_for_a_step_in_a_thread_that_it_has_awaited() {
+    let subject = Subject::build(|policy| policy.retry(Retry::new().max(1).delay(ms(1)).idempotent(true)));
+    let step = || Retry::new().idempotent(false).blocking(|| Err(TRANSIENT)).call();
+    assert_eq!((on_threads(&subject, step).await, subject.counts().attempts), (Err(TRANSIENT), 2));
+}

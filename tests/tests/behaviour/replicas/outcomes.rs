@@ -150,3 +150,14 @@ async fn the_outcome_goes_to_the_last_pick_from_each_set_however_many_there_are(
     assert_eq!(["a", "b"].map(|name| service.counts(name)), [[50, 0, 0], [50, 1, 0]]);
     assert_eq!(service.registry.snapshot().replica_set("cache").unwrap().replicas[0].failures, 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_inline_retry_that_is_dropped_no_longer_loads_its_replica() {
+    let service = Service::of("a");
+    service.tell("a", HOUR, Ok(()));
+    let mut call = Box::pin(Retry::new().run(|| service.request()));
+    timeout(ms(5), &mut call).await.unwrap_err();
+    assert_eq!(service.counts("a"), [1, 0, 1]);
+    drop(call);
+    assert_eq!(service.counts("a"), [1, 0, 0]);
+}

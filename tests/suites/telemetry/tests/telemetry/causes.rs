@@ -281,3 +281,17 @@ fn a_forces_reason_is_in_its_event_and_its_log() {
     );
     assert!(logs.take()[0].contains(r#"reason="failover""#));
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_failure_names_its_own_key_among_many_that_are_known() {
+    let registry = Registry::new();
+    apply(&registry, "telemetry.keys = true");
+    let policy = keyed(&registry);
+    for outcome in [Ok(()), Err(TRANSIENT)] {
+        for tenant in (0..40).map(|tenant| format!("tenant-{tenant}")) {
+            let _ = policy.run_once(ready(outcome.clone())).key(&tenant).await;
+            let named = registry.snapshot().policies.remove(0).recent_failures.last_key;
+            assert_eq!(named.as_deref(), outcome.is_err().then_some(&*tenant));
+        }
+    }
+}

@@ -85,3 +85,17 @@ async fn each_wait_and_attempt_is_an_event_in_the_callers_span() {
     ];
     assert_eq!(steps, expected);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_a_call_is_an_event_unless_it_was_refused_at_once() {
+    let (logs, _guard) = record_logs(Level::DEBUG);
+    let registry = Registry::new();
+    let policy = policy(&registry);
+    let is_told = async || {
+        call(&policy, Err(tests::PERMANENT)).instrument(info_span!("request")).await.unwrap_err();
+        logs.take().iter().any(|line| line.contains("call ended"))
+    };
+    assert!(is_told().await);
+    registry.circuit("p").unwrap().force_open();
+    assert!(!is_told().await);
+}
