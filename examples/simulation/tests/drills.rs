@@ -1,4 +1,4 @@
-//! The drills, with few enough runs for a debug build. Their targets need the whole table, which CI runs in release.
+//! The drills, with few enough runs for a debug build. Their targets need the whole table, which CI runs too.
 
 use std::process::Command;
 

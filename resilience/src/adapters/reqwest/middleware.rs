@@ -115,7 +115,8 @@ impl PolicyMiddleware {
     }
 
     /// Cuts each response's [`url`](Response::url) down to its origin. reqwest prints that URL in the errors of
-    /// `text()`, `json()` and `error_for_status()`, so use this where a path or a query holds a secret.
+    /// `text()`, `json()` and `error_for_status()`, with or without this middleware, so use this where a path or a query
+    /// holds a secret. It is not the default, since `url()` would no longer say where a redirect has led.
     pub fn hide_url(self) -> Self {
         Self { hides_url: true, ..self }
     }
