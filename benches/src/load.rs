@@ -14,7 +14,7 @@ use tokio::task::{JoinSet, yield_now};
 use tower::{Layer, Service, service_fn};
 
 use crate::contender::leak;
-use crate::timing::median;
+use crate::timing::lower_quartile;
 use crate::work::{DEADLINE, RATE, TIMEOUT};
 
 pub const NAME: &str = "load";
@@ -108,7 +108,7 @@ impl Shape {
 }
 
 pub fn report() {
-    println!("\nMedian ns per call, for all tasks together, over {ROUNDS} interleaved rounds.");
+    println!("\nLower quartile of ns per call, for all tasks together, over {ROUNDS} interleaved rounds.");
     println!("Each attempt yields to the scheduler once. Three figures are the builder, the attribute and tower.\n");
     let heads =
         LOADS.map(|(workers, tasks)| format!("{} × {tasks}", if workers == 0 { "current" } else { "2 workers" }));
@@ -142,7 +142,7 @@ fn cell(runtime: &Runtime, policy: &'static Policy, shape: Shape, tasks: u32) ->
             samples.push(start.elapsed().as_nanos() as f64 / f64::from(CALLS));
         }
     }
-    Vec::from_iter(samples.into_iter().map(|samples| format!("{:.0}", median(samples)))).join(" / ")
+    Vec::from_iter(samples.into_iter().map(|samples| format!("{:.0}", lower_quartile(samples)))).join(" / ")
 }
 
 async fn task(policy: &'static Policy, shape: Shape, interface: Interface, calls: u32) {

@@ -15,7 +15,7 @@ pub struct Report {
 
 impl Report {
     pub fn start() -> Self {
-        println!("Median ns per call as each thread sees it, over {ROUNDS} interleaved rounds.\n");
+        println!("Lower quartile of ns per call as each thread sees it, over {ROUNDS} interleaved rounds.\n");
         print_header(&["Work", "Contender"], &MODES.map(|mode| mode.name));
         Self::default()
     }

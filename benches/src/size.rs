@@ -8,7 +8,7 @@ use resilience::telemetry::prometheus;
 use resilience::{Bulkhead, Circuit, Config, Policy, Registry, Retry};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::timing::median;
+use crate::timing::lower_quartile;
 
 pub const NAME: &str = "size";
 
@@ -16,7 +16,9 @@ const COUNTS: [usize; 2] = [1_000, 10_000];
 const ROUNDS: usize = 7;
 
 pub fn report() {
-    println!("\nMedian ms of CPU time by the number of policies, over {ROUNDS} rounds. Applying includes parsing.\n");
+    println!(
+        "\nLower quartile of ms of CPU time by the number of policies, over {ROUNDS} rounds. Applying includes parsing.\n"
+    );
     println!("| Work | 1,000 | 10,000 | ratio |\n|---|--:|--:|--:|");
     for (circuits, shared) in [("a circuit each", false), ("one circuit", true)] {
         row(&format!("apply, {circuits}"), |count| {
@@ -72,7 +74,7 @@ fn reading(count: usize, read: fn(&Registry)) -> f64 {
 }
 
 fn row(work: &str, measure: impl Fn(usize) -> f64) {
-    let [few, many] = COUNTS.map(|count| median([count; ROUNDS].map(&measure).into()));
+    let [few, many] = COUNTS.map(|count| lower_quartile([count; ROUNDS].map(&measure).into()));
     println!("| {work} | {few:.2} | {many:.2} | **{:.1}** |", many / few);
 }
 

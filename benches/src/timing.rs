@@ -30,19 +30,22 @@ pub const MODES: [Mode; 4] = [
     Mode { name: "pending 2T", reply: Reply::Pending, threads: 2 },
 ];
 
-/// Median nanoseconds per call, as each thread sees it, in each mode.
+/// The lower quartile of nanoseconds per call, as each thread sees it, in each mode.
 pub type Times = [f64; MODES.len()];
 
 pub fn measure(contenders: &[Contender]) -> Vec<Times> {
     let mut samples = vec![MODES.map(|_| Vec::new()); contenders.len()];
     for _ in 0..ROUNDS {
         for (column, mode) in MODES.iter().enumerate() {
-            for (contender, row) in contenders.iter().zip(&mut samples) {
+            // New threads take turns on the cores, so a fixed order would leave each contender with the same one.
+            let mut turns = Vec::from_iter(contenders.iter().zip(&mut samples));
+            fastrand::shuffle(&mut turns);
+            for (contender, row) in turns {
                 row[column].extend(sample(contender, mode));
             }
         }
     }
-    samples.into_iter().map(|row| row.map(median)).collect()
+    samples.into_iter().map(|row| row.map(lower_quartile)).collect()
 }
 
 fn sample(contender: &Contender, mode: &Mode) -> Vec<f64> {
@@ -72,7 +75,8 @@ fn nanos_per_call(contender: &Contender, reply: Reply) -> f64 {
     start.elapsed().as_nanos() as f64 / f64::from(calls)
 }
 
-pub fn median(mut samples: Vec<f64>) -> f64 {
+/// On a shared host, a neighbour doubles the time of many samples. A median falls on either side of that by chance.
+pub fn lower_quartile(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples[samples.len() / 2]
+    samples[samples.len() / 4]
 }
