@@ -254,7 +254,10 @@ impl LightCall {
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn succeed(&mut self) {
         let (plan, stripe) = (&**self.plan, Stripe::current());
-        let mut soon = if let Some(watch) = &self.watch { Some(watch.answer(plan)) } else { None };
+        let mut soon = self.watch.as_ref().map(
+            #[inline(always)]
+            |watch| watch.answer(plan),
+        );
         self.picks.succeed(&mut soon);
         plan.policy_state.count_end(
             stripe,
