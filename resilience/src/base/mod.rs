@@ -5,5 +5,6 @@ pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failures;
 pub(crate) mod key;
+pub(crate) mod name;
 pub(crate) mod priority;
 pub(crate) mod rejection;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::classify::Marked;
+use super::name::Name;
 
 /// Why a call was refused or cut short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,7 +73,7 @@ pub struct Rejection(Details);
 #[derive(Clone, Debug)]
 pub(crate) struct Details {
     pub kind: RejectionKind,
-    name: Arc<str>,
+    name: Name,
     retry_after: Option<Duration>,
     pub circumstances: Circumstances,
 }
@@ -80,7 +81,7 @@ pub(crate) struct Details {
 /// Rejections are equal whatever their calls had been through.
 impl PartialEq for Details {
     fn eq(&self, other: &Self) -> bool {
-        (self.kind, &self.name, self.retry_after) == (other.kind, &other.name, other.retry_after)
+        (self.kind, &*self.name, self.retry_after) == (other.kind, &*other.name, other.retry_after)
     }
 }
 
@@ -142,7 +143,7 @@ impl Rejection {
         let may_have_run = kind.is_timeout();
         let circumstances =
             Circumstances { attempts: may_have_run.into(), may_have_run, is_excused: false, last_error: None };
-        Self::of_call(kind, name.as_ref().into(), None, circumstances)
+        Self::of_call(kind, Name::new(&name.as_ref().into()), None, circumstances)
     }
 
     /// Sets what [`retry_after`](Self::retry_after) returns. Without it, a [`RateLimited`](RejectionKind::RateLimited)
@@ -153,9 +154,10 @@ impl Rejection {
         self
     }
 
+    #[inline]
     pub(crate) fn of_call(
         kind: RejectionKind,
-        name: Arc<str>,
+        name: Name,
         retry_after: Option<Duration>,
         circumstances: Circumstances,
     ) -> Self {

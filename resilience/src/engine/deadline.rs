@@ -9,6 +9,7 @@ use pin_project_lite::pin_project;
 use super::attempt::State;
 use super::call::Call;
 use super::{context, nested};
+use crate::base::name::Name;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::runtime::clock::{self, Time};
 use crate::runtime::timer::Timer;
@@ -102,7 +103,7 @@ impl<F: Future> Future for WithDeadline<F> {
             is_excused: true,
             last_error: None,
         };
-        let name = "with_deadline".into();
+        let name = Name::new(&"with_deadline".into());
         Poll::Ready(Err(Rejection::of_call(RejectionKind::DeadlineExceeded, name, None, circumstances)))
     }
 }

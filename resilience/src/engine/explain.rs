@@ -43,27 +43,21 @@ impl Waited {
     }
 }
 
-/// Runs `record` if the caller has a span.
+/// Runs `record` if the caller has a span, and says whether it has.
 #[inline(always)]
-fn in_span(record: impl FnOnce(&Span)) {
+fn in_span(record: impl FnOnce(&Span)) -> bool {
     #[inline(never)]
-    fn look(record: impl FnOnce(&Span)) {
-        harmlessly(|| _ = Some(&Span::current()).filter(|span| !span.is_disabled()).map(record));
-    }
-    if LevelFilter::current() != LevelFilter::OFF {
-        look(record);
-    }
-}
-
-/// Whether the caller has a span.
-#[inline]
-pub(super) fn has_span() -> bool {
-    fn look() -> bool {
+    fn look(record: impl FnOnce(&Span)) -> bool {
         let mut has_span = false;
-        in_span(|_| has_span = true);
+        harmlessly(|| has_span = Some(&Span::current()).filter(|span| !span.is_disabled()).map(record).is_some());
         has_span
     }
-    LevelFilter::current() != LevelFilter::OFF && look()
+    LevelFilter::current() != LevelFilter::OFF && look(record)
+}
+
+#[inline]
+pub(super) fn has_span() -> bool {
+    in_span(|_| ())
 }
 
 impl Call {

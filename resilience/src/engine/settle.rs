@@ -11,6 +11,7 @@ use super::nested;
 use super::on_retry::{OnRetry, Reporter, Retrying};
 use crate::base::classify::{FailureKind, Health, Verdict};
 use crate::base::event::Event;
+use crate::base::name::Name;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::mechanism::circuit::{RETRY_AFTER_A_PROBE, Ticket, TurnEnd};
 use crate::mechanism::counters::{Counter, StopReason};
@@ -158,7 +159,7 @@ impl Call {
         self.make_result(outcome, classified, reject)
     }
 
-    /// The result of a call that has succeeded at its first try and is over, or else the outcome with its verdict.
+    /// The result of a call that has succeeded at its first try or begins to stream, or else the outcome with its verdict.
     #[inline(always)]
     pub(super) fn settle_first_try<T, E>(
         &mut self,
@@ -171,6 +172,10 @@ impl Call {
             return Ok(result);
         }
         let classified = Classified::of_result(&result, verdict);
+        if self.begins_streaming(classified) {
+            self.end_last_attempt(classified);
+            return Ok(result);
+        }
         Err(Kept(Ok(result), classified))
     }
 
@@ -217,7 +222,8 @@ impl Call {
     pub(super) fn end_attempt(&mut self, classified: Classified, others_running: bool) -> Next {
         let classified = self.credit_replicas(classified);
         let verdict = classified.verdict;
-        if self.begin_streaming(classified) {
+        if self.begins_streaming(classified) {
+            self.begin_streaming(classified);
             return Next::Finish(None);
         }
         self.record(classified);
@@ -252,37 +258,40 @@ impl Call {
     #[inline(never)]
     pub(super) fn end_last_attempt(&mut self, classified: Classified) {
         let classified = self.credit_replicas(classified);
-        if !self.begin_streaming(classified) {
+        if self.begins_streaming(classified) {
+            self.begin_streaming(classified);
+        } else {
             self.record(classified);
             self.finish(classified);
         }
     }
 
-    /// Keeps the attempt going, with its permits, if its success is only the first part of a result.
-    fn begin_streaming(&mut self, classified: Classified) -> bool {
-        let Classified { verdict, is_error, .. } = classified;
-        let is_running = matches!(self.attempt.state, State::Running(_));
-        let begins = self.params.streaming.is_some() && is_running && verdict.is_success() && !is_error;
-        if begins {
-            self.heed_hint(verdict);
-            self.count(Counter::OtherAnswer);
-            self.note_answer();
-            self.end_nested(verdict);
-            self.end_grant(true);
-            self.attempt.end_turn(&self.params, TurnEnd::Answered);
-            // Other calls must not wait for the end of a probe that flows.
-            if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
-                self.attempt.hand_in_ticket(&self.params, Health::Success);
-                self.attempt.permits.ticket = self.params.circuit().and_then(|circuit| circuit.admit_if_clear());
-            }
-            let span = self.attempt.span();
-            if self.params.streaming == Some(Rest::Watched) {
-                self.attempt.release(&self.params, classified.overloaded());
-                self.params.deadline = None;
-            }
-            self.attempt.state = State::Streaming(span);
+    /// Whether the outcome is only the first part of a result.
+    #[inline]
+    pub(super) fn begins_streaming(&self, Classified { verdict, is_error, .. }: Classified) -> bool {
+        let is_running = || matches!(self.attempt.state, State::Running(_));
+        self.params.streaming.is_some() && is_running() && verdict.is_success() && !is_error
+    }
+
+    /// Keeps the attempt going, with its permits.
+    fn begin_streaming(&mut self, classified @ Classified { verdict, .. }: Classified) {
+        self.heed_hint(verdict);
+        self.count(Counter::OtherAnswer);
+        self.note_answer();
+        self.end_nested(verdict);
+        self.end_grant(true);
+        self.attempt.end_turn(&self.params, TurnEnd::Answered);
+        // Other calls must not wait for the end of a probe that flows.
+        if self.attempt.permits.ticket.is_some_and(Ticket::is_probe) {
+            self.attempt.hand_in_ticket(&self.params, Health::Success);
+            self.attempt.permits.ticket = self.params.circuit().and_then(|circuit| circuit.admit_if_clear());
         }
-        begins
+        let span = self.attempt.span();
+        if self.params.streaming == Some(Rest::Watched) {
+            self.attempt.release(&self.params, classified.overloaded());
+            self.params.deadline = None;
+        }
+        self.attempt.state = State::Streaming(span);
     }
 
     /// Tells the counters, the listeners, the circuit and the rate limit how an attempt went.
@@ -413,7 +422,7 @@ impl Call {
         };
         let retry_after =
             attempt.retry_after.get().or((kind == RejectionKind::CircuitOpen).then_some(RETRY_AFTER_A_PROBE));
-        Rejection::of_call(kind, self.plan().name_behind(kind).clone(), retry_after, circumstances)
+        Rejection::of_call(kind, Name::new(self.plan().name_behind(kind)), retry_after, circumstances)
     }
 
     #[inline(always)]

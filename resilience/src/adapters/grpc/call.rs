@@ -97,7 +97,7 @@ where
                 *this.fallback = Some(fallback(this.lender.head(), failure.status));
                 return self.poll(cx);
             }
-            (Ok(Err(failure)) | Err(failure), _) => (failure.response.ok_or(failure.status)?, None),
+            (Ok(Err(failure)) | Err(failure), _) => (*failure.response.ok_or(failure.status)?, None),
         };
         let (upload, hooks) = (std::mem::take(this.upload), std::mem::take(this.hooks));
         Poll::Ready(Ok(response.map(|body| ResponseBody::new(body, guard, upload, hooks))))

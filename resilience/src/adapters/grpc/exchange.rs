@@ -35,7 +35,7 @@ pub(super) struct Head<B> {
 pub(super) struct Failure<B> {
     pub status: Status,
     /// The response whose head has that status.
-    pub response: Option<Response<B>>,
+    pub response: Option<Box<Response<B>>>,
     pub fate: Fate,
 }
 
@@ -138,7 +138,7 @@ where
                     };
                     let is_overtaken = receipt.take_back() == Returned::Overtaken;
                     let fate = if is_overtaken { Fate::Overtaken } else { Fate::MayHaveRun };
-                    Failure { status, response: Some(response), fate }
+                    Failure { status, response: Some(Box::new(response)), fate }
                 }
                 Err(error) => {
                     let status = Status::from_error(error.into());

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 use tonic::metadata::MetadataMap;
 use tonic::{IntoRequest, Request};
 
@@ -50,9 +51,11 @@ pub(super) fn read(headers: &HeaderMap) -> Option<Duration> {
 
 /// Rounds up, where tonic rounds down, so that the server never gives up before we do.
 pub(super) fn write(headers: &mut HeaderMap, timeout: Duration) {
-    let text = match clock::millis(timeout) {
-        millis @ ..=LARGEST => format!("{millis}m"),
-        millis => format!("{}M", millis.div_ceil(60_000).min(LARGEST)),
+    let (count, unit) = match clock::millis(timeout) {
+        millis @ ..=LARGEST => (millis, b'm'),
+        millis => (millis.div_ceil(60_000).min(LARGEST), b'M'),
     };
-    headers.insert(HEADER, HeaderValue::try_from(text).expect("digits and a letter are a header value"));
+    let mut text = SmallVec::<[u8; 9]>::from_slice(itoa::Buffer::new().format(count).as_bytes());
+    text.push(unit);
+    headers.insert(HEADER, HeaderValue::from_bytes(&text).expect("digits and a letter are a header value"));
 }

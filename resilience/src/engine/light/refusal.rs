@@ -1,6 +1,7 @@
 //! A light call that cannot have its permits at once. An outage refuses calls by the million, so those stay light.
 
 use super::{LightCall, Stage};
+use crate::base::name::Name;
 use crate::base::rejection::{Circumstances, Rejection, RejectionKind};
 use crate::engine::explain::has_span;
 use crate::engine::plan::States;
@@ -37,11 +38,16 @@ impl LightCall {
         true
     }
 
-    /// Not inlined, so that it is built in its place.
-    #[inline(never)]
+    /// Inlined, since copying it from a callee's frame would stall the processor.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(super) fn rejection(&self) -> Rejection {
-        let kind = RejectionKind::CircuitOpen;
+        let (kind, name) = (RejectionKind::CircuitOpen, self.circuit_name());
         let circumstances = Circumstances { attempts: 0, may_have_run: false, is_excused: false, last_error: None };
-        Rejection::of_call(kind, self.plan.name_behind(kind).clone(), self.retry_after.get(), circumstances)
+        Rejection::of_call(kind, name, self.retry_after.get(), circumstances)
+    }
+
+    #[inline(never)]
+    fn circuit_name(&self) -> Name {
+        Name::new(self.plan.name_behind(RejectionKind::CircuitOpen))
     }
 }

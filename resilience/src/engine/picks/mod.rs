@@ -7,7 +7,6 @@ mod log;
 
 use log::{Log, Tried, address};
 
-use super::attempt::State;
 use super::call::Call;
 use super::context;
 use super::settle::Classified;
@@ -50,13 +49,13 @@ fn any_pick(set: &ReplicaSet, unclaimed: &mut Option<Pick>) -> Option<Value> {
         attempts += 1;
     });
     let value = set.choose(tried.ids(), attempts > 0, |pick| *unclaimed = Some(pick))?;
-    let (replica, weak_set) = unclaimed.as_ref().map(|pick| (pick.id(), pick.set().clone()))?;
+    let for_outer = unclaimed.as_ref().filter(|_| attempts > 1).map(|pick| (pick.id(), pick.set().clone()));
     let mut displaced = None;
     context::for_each_attempt(|attempt, picks| {
         let log = picks.0.get_or_insert_with(|| Spares::take(&SPARE_LOGS));
         match unclaimed.take() {
             Some(pick) => displaced = log.add(attempt, pick),
-            None => log.add_nested(attempt, replica, &weak_set),
+            None => for_outer.iter().for_each(|(replica, set)| log.add_nested(attempt, *replica, set)),
         }
     });
     displaced.into_iter().for_each(|pick| pick.settle(Outcome::Unanswered));
@@ -161,14 +160,17 @@ impl Drop for Picks {
 
 impl Call {
     /// As [`Picks::settle`], for the call's attempt.
+    #[inline]
     pub(super) fn credit_replicas(&mut self, classified: Classified) -> Classified {
-        let (Classified { verdict, rejection, is_error }, number) = (classified, self.attempt.number);
-        let begins_stream = self.params.streaming.is_some() && matches!(self.attempt.state, State::Running(_));
+        if self.picks.is_empty() {
+            return classified;
+        }
+        let (Classified { verdict, rejection, .. }, number) = (classified, self.attempt.number);
         let verdict = if rejection.is_some() && !verdict.is_failure() {
             // Its time ran out, but not through the replica's fault.
             self.picks.settle_as(number, Outcome::Unanswered, verdict, false)
         } else {
-            self.picks.settle(number, verdict, begins_stream && verdict.is_success() && !is_error)
+            self.picks.settle(number, verdict, self.begins_streaming(classified))
         };
         Classified { verdict, ..classified }
     }

@@ -66,14 +66,14 @@ impl Pick {
     pub fn settle_at(&self, outcome: Outcome, soon: Time) {
         let Replica { record, common, .. } = &*self.replica;
         let waited = soon.as_nanos().saturating_sub(self.started.as_nanos()) as i64 as f32;
-        let slow_after = common.latency.slow_after();
+        let is_long = common.latency.is_far_below(waited);
         let sign = match outcome {
             Outcome::Failure => Sign::Failed,
             Outcome::Overtaken => Sign::Slow,
-            Outcome::Unanswered if waited > slow_after => Sign::Slow,
+            Outcome::Unanswered if is_long => Sign::Slow,
             Outcome::Unanswered => Sign::Nothing,
             // The order says which is wanted, however long it takes.
-            _ if waited > slow_after && !common.is_in_order() && common.latency.padded() > 0.0 => Sign::Slow,
+            _ if is_long && !common.is_in_order() && common.latency.padded() > 0.0 => Sign::Slow,
             Outcome::PermanentError if 2.0 * waited < common.latency.padded() => Sign::QuickError,
             Outcome::PermanentError | Outcome::Success => Sign::Good,
         };
@@ -86,14 +86,13 @@ impl Pick {
         if outcome == Outcome::Success {
             record.latency.add(waited, 8);
             // One slow replica must not move the measure by which it is slow.
-            common.latency.add(if sign == Sign::Slow { slow_after } else { waited }, 64);
+            common.latency.add(if sign == Sign::Slow { common.latency.slow_after() } else { waited }, 64);
         }
         if !matches!(outcome, Outcome::Overtaken | Outcome::Unanswered) {
             record.failures.add(sign == Sign::Failed);
             record.errors.add(outcome != Outcome::Success && sign != Sign::Slow);
         }
-        let (is_bad, is_late) =
-            (matches!(sign, Sign::Slow | Sign::Failed), waited > slow_after && !common.is_in_order());
+        let (is_bad, is_late) = (matches!(sign, Sign::Slow | Sign::Failed), is_long && !common.is_in_order());
         let is_straggler = is_bad && is_late && record.note_late(self.started);
         match sign {
             Sign::Good => {

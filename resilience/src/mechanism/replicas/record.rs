@@ -105,6 +105,7 @@ pub(super) struct Latency(Cell);
 
 /// It is added to each sample, since the clock reads most short ones as zero. Load tells those apart.
 const PADDING: f32 = 1e6;
+const LONGEST_TICK: f32 = 1e7;
 
 impl Latency {
     /// The mean is that of about the last `span`.
@@ -124,11 +125,14 @@ impl Latency {
         (self.0.get() != 0).then(|| Duration::from_nanos((self.padded() - PADDING) as u64))
     }
 
-    /// Beside this one, a latency of more nanoseconds is *slow*: five times as long, and by more than the clock's tick.
     #[inline]
+    pub fn is_far_below(&self, nanos: f32) -> bool {
+        nanos > LONGEST_TICK && nanos > self.slow_after()
+    }
+
+    /// Beside this one, a latency of more nanoseconds is *slow*: five times as long, and by more than the clock's tick.
     pub fn slow_after(&self) -> f32 {
         const WHILE_UNKNOWN: Duration = Duration::from_millis(900);
-        const LONGEST_TICK: f32 = 1e7;
         let usual = self.padded() - PADDING;
         if usual < 0.0 {
             nanos(WHILE_UNKNOWN) as f32
