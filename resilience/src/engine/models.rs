@@ -14,7 +14,7 @@ fn plan(number: u32) -> Plan {
     let mut options = Options::default();
     [Group::Policy, Group::Stream, Group::Http].into_iter().for_each(|group| options.fill(group, &Options::default()));
     let mut plan = Plan::new(
-        Arc::new(PolicyState::new("model", &Arc::default())),
+        Arc::new(PolicyState::new("model".into(), &Arc::default())),
         &options,
         Bindings::default(),
         None,

@@ -57,7 +57,7 @@ impl Call {
         };
         let attempts_left = if self.is_denied_retries() { 0 } else { left };
         // The budget never ends a call that retries for ever, so that needs no outcome to end with.
-        let is_endless = params.plan.retry.as_ref().is_some_and(RetrySettings::is_endless);
+        let is_endless = params.plan.retry.as_deref().is_some_and(RetrySettings::is_endless);
         let can_hold_back = history.can_hold_back || is_endless;
         Some(Facts { attempts_left, repeat: self.repeat(), circuit, budget_left, can_hold_back, wait, now, deadline })
     }

@@ -48,9 +48,9 @@ pub(crate) struct PolicyState {
 }
 
 impl PolicyState {
-    pub fn new(name: &str, context: &Arc<RegistryContext>) -> Self {
+    pub fn new(name: Arc<str>, context: &Arc<RegistryContext>) -> Self {
         Self {
-            name: name.into(),
+            name,
             counters: Counters::new(),
             failures: PolicyFailures::default(),
             latency: OnceLock::new(),
@@ -93,7 +93,7 @@ pub(crate) struct Binding<S: State> {
 
 impl<S: State> Binding<S> {
     pub fn new(keyed: Arc<Keyed<S>>, named: bool) -> Self {
-        Self { name: Arc::from(&*keyed.name), keyed, named }
+        Self { name: keyed.name.clone(), keyed, named }
     }
 
     /// The state for a call that has made this choice, or has no key.
@@ -111,7 +111,7 @@ impl<S: State> Binding<S> {
 /// Each clone has a name of its own, so that threads whose calls are refused share no reference count.
 impl<S: State> Clone for Binding<S> {
     fn clone(&self) -> Self {
-        Self::new(self.keyed.clone(), self.named)
+        Self { keyed: self.keyed.clone(), named: self.named, name: Arc::from(&*self.name) }
     }
 }
 
@@ -176,13 +176,14 @@ pub(crate) enum Consent {
     Vouches,
 }
 
+/// Each thread has a copy, so what is large is behind an `Arc`.
 #[derive(Clone)]
 pub(crate) struct Plan {
     pub policy_state: Arc<PolicyState>,
     pub states: Bindings,
     pub policy: PolicySettings,
-    pub retry: Option<RetrySettings>,
-    pub hedge: Option<HedgeSettings>,
+    pub retry: Option<Arc<RetrySettings>>,
+    pub hedge: Option<Arc<HedgeSettings>>,
     pub allowance: Option<Allowance>,
     pub is_idempotent: bool,
     /// Its code says `idempotent = true`, which a default or a file cannot do for it.
@@ -191,7 +192,7 @@ pub(crate) struct Plan {
     pub body_repeat: Repeat,
     pub stream: StreamSettings,
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the HTTP adapters read it"))]
-    pub http: HttpSettings,
+    pub http: Arc<HttpSettings>,
     pub faults: Option<Arc<Faults>>,
     /// The name that nothing defines, if the policy is or extends one.
     pub undefined: Option<Arc<str>>,
@@ -215,8 +216,8 @@ impl Plan {
         consent: Consent,
     ) -> Self {
         let policy = PolicySettings::read(options);
-        let retry = options.has(Group::Retry).then(|| RetrySettings::read(options));
-        let hedge = options.has(Group::Hedge).then(|| HedgeSettings::read(options));
+        let retry = options.has(Group::Retry).then(|| Arc::new(RetrySettings::read(options)));
+        let hedge = options.has(Group::Hedge).then(|| Arc::new(HedgeSettings::read(options)));
         let allowance = (retry.as_ref().and_then(|retry| Some(Allowance::new(retry.budget?, retry.max))))
             .or(hedge.as_ref().and_then(|hedge| Some(Allowance::new(hedge.budget?, hedge.max))));
         let is_idempotent =
@@ -250,7 +251,7 @@ impl Plan {
             vouches,
             body_repeat: if consent == Consent::None { Repeat::IfNotSent } else { Repeat::Always },
             stream,
-            http: HttpSettings::read(options),
+            http: HttpSettings::shared(options),
             needs_clock,
             is_light: !is_odd && policy.patience.is_none(),
             first_limit,

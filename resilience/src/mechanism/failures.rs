@@ -111,13 +111,20 @@ fn count(counts: &mut Vec<(FailureKind, u64)>, kind: FailureKind) {
     }
 }
 
-/// A policy's failures: all of them by kind, and the latest.
+/// A policy's failures: all of them by kind, and the latest. It allocates at the first.
 #[derive(Default)]
-pub(crate) struct PolicyFailures(Mutex<(Vec<(FailureKind, u64)>, FailureLog)>);
+pub(crate) struct PolicyFailures(Mutex<Option<Box<Kept>>>);
+
+#[derive(Default)]
+struct Kept {
+    totals: Vec<(FailureKind, u64)>,
+    log: FailureLog,
+}
 
 impl PolicyFailures {
     pub fn add(&self, failure: Failure) {
-        let (totals, log) = &mut *self.0.lock();
+        let mut locked = self.0.lock();
+        let Kept { totals, log } = &mut **locked.get_or_insert_default();
         let has_room = totals.len() < COUNTED_KINDS || totals.iter().any(|(known, _)| *known == failure.kind);
         count(totals, if has_room { failure.kind } else { FailureKind::OTHER });
         log.add(failure, POLICY_WINDOW);
@@ -125,14 +132,16 @@ impl PolicyFailures {
 
     /// In order of kind.
     pub fn totals(&self) -> Vec<(&'static str, u64)> {
-        let mut totals: Vec<_> = self.0.lock().0.iter().map(|(kind, count)| (kind.as_str(), *count)).collect();
+        let locked = self.0.lock();
+        let totals = locked.iter().flat_map(|kept| &kept.totals);
+        let mut totals: Vec<_> = totals.map(|(kind, count)| (kind.as_str(), *count)).collect();
         totals.sort_unstable();
         totals
     }
 
     pub fn recent(&self, now: Time, switches: &Switches) -> RecentFailures {
         let mut summary = FailureSummary::default();
-        summary.add(&self.0.lock().1, now.before(POLICY_WINDOW));
+        self.0.lock().iter().for_each(|kept| summary.add(&kept.log, now.before(POLICY_WINDOW)));
         summary.finish(switches)
     }
 }

@@ -188,9 +188,10 @@ impl Options {
     /// The groups and the options that pass their tests.
     pub fn select(&self, groups: impl Fn(Group) -> bool, keys: impl Fn(Key) -> bool) -> Self {
         let settings = self.iter().filter(|(key, _)| groups(key.group) && keys(*key));
+        let chosen = self.groups.iter().filter(|(group, _)| groups(**group));
         Self {
-            groups: self.groups.iter().filter(|(group, _)| groups(**group)).map(|(g, o)| (*g, o.clone())).collect(),
-            settings: settings.map(|(key, setting)| (key, setting.clone())).collect(),
+            groups: tight(chosen.map(|(group, origin)| (*group, origin.clone()))),
+            settings: tight(settings.map(|(key, setting)| (key, setting.clone()))),
         }
     }
 
@@ -271,6 +272,11 @@ impl Options {
         let text = format!("{} ({})", mistake.message(&[]).as_str(), places.join("; "));
         Some(Contradiction { mistake, origins, text })
     }
+}
+
+/// A map with no spare room, since each policy keeps several.
+fn tight<K, V>(sorted: impl Iterator<Item = (K, V)>) -> LiteMap<K, V> {
+    LiteMap::from_sorted_store_unchecked(Box::<[_]>::from_iter(sorted).into_vec())
 }
 
 /// The end of a message about a bad value.

@@ -1,6 +1,6 @@
 //! Every option, once. Adding one is a row here and the code that uses it.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::define::{choice, doc_link, from_names, group, off_doc};
@@ -300,6 +300,23 @@ group! {
         deadline_header(&'static str) or no_deadline_header -> Option<Arc<str>>, Kind::Header, Off;
         /// The most of a streamed body that is kept for replay, in bytes. Default: 65,536.
         replay_limit(u32) -> u32, COUNT, Is(Input::Whole(64 * 1024));
+    }
+}
+
+impl HttpSettings {
+    pub(crate) fn built_in() -> &'static Arc<Self> {
+        static BUILT_IN: LazyLock<Arc<HttpSettings>> = LazyLock::new(|| {
+            let mut options = Options::default();
+            options.fill(Group::Http, &Options::default());
+            Arc::new(HttpSettings::read(&options))
+        });
+        &BUILT_IN
+    }
+
+    /// As `read`, but the policies that change nothing share the long lists of statuses.
+    pub(crate) fn shared(options: &Options) -> Arc<Self> {
+        let own = Self::read(options);
+        if own == **Self::built_in() { Self::built_in().clone() } else { Arc::new(own) }
     }
 }
 

@@ -87,7 +87,7 @@ impl Live {
         let existing = self.policies.revive(name);
         let policy_state = existing
             .as_ref()
-            .map_or_else(|| Arc::new(PolicyState::new(name, &self.context)), |plans| plans.policy_state());
+            .map_or_else(|| Arc::new(PolicyState::new(name.clone(), &self.context)), |plans| plans.policy_state());
         let (options, agreement) = (resolved.filled(model.defaults()), &resolved.agreement);
         self.warn(name, agreement.warnings(&options, functions), later);
         let undefined = resolved.undefined.as_deref();
@@ -143,7 +143,7 @@ fn commit_state<S: State>(
     let options = model.state(id);
     match table.revive(&id.name) {
         Some(keyed) => keyed.configure(&options, later),
-        None => table.insert(&id.name, Arc::new(Keyed::new(&id.name, &options, context))),
+        None => table.insert(&id.name, Arc::new(Keyed::new(id.name.clone(), &options, context))),
     }
     is_shared(id.kind, &options)
 }

@@ -110,6 +110,8 @@ impl ResolvedPolicy {
             let inherited = parent.and_then(|parent| parent.used(kind));
             resolved.bind(kind, &own, sources, inherited);
         }
+        resolved.uses.shrink_to_fit();
+        resolved.definitions.shrink_to_fit();
 
         // Code that extends a policy takes what it can of it. A file that does so asks for its retries and hedges.
         let mut asked = own;

@@ -10,6 +10,7 @@ use crate::options::{Options, Origin};
 #[derive(Default)]
 pub(super) struct StateDefinitions {
     states: BTreeMap<StateId, StateEntry>,
+    definitions: BTreeMap<DefinitionId, Options>,
     /// The states that start from each state.
     heirs: BTreeMap<StateId, BTreeSet<StateId>>,
 }
@@ -18,13 +19,25 @@ pub(super) struct StateDefinitions {
 struct StateEntry {
     users: usize,
     base: Option<StateId>,
-    definitions: Definitions,
-    /// All of them in one, kept so that each of the state's users does not merge them again.
+    /// All its definitions in one, kept so that each of the state's users does not merge them again.
     merged: OnceLock<Box<Options>>,
 }
 
-/// By fingerprint, so that ten thousand policies that say the same cost as little as one; then by place and policy.
-type Definitions = BTreeMap<String, BTreeMap<(Option<Origin>, Arc<str>), Options>>;
+/// Those that say the same sort side by side, so that ten thousand of them are passed over as quickly as one.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct DefinitionId {
+    state: StateId,
+    fingerprint: Box<str>,
+    place: Option<Origin>,
+    policy: Option<Arc<str>>,
+}
+
+impl DefinitionId {
+    fn new(policy: &Arc<str>, state: &StateId, options: &Options) -> Self {
+        let (place, policy) = (options.group(state.kind).cloned(), Some(policy.clone()));
+        Self { state: state.clone(), fingerprint: options.fingerprint().into(), place, policy }
+    }
+}
 
 impl StateDefinitions {
     pub fn add(&mut self, policy: &Arc<str>, resolved: &ResolvedPolicy) {
@@ -32,8 +45,8 @@ impl StateDefinitions {
             self.entry(&used.state).users += 1;
         }
         for (state, options) in &resolved.definitions {
-            let alike = self.definitions_mut(state).entry(options.fingerprint()).or_default();
-            alike.insert((options.group(state.kind).cloned(), policy.clone()), options.clone());
+            self.entry(state).merged.take();
+            self.definitions.insert(DefinitionId::new(policy, state, options), options.clone());
         }
         for (base, heir) in &resolved.derived {
             self.entry(heir).base = Some(base.clone());
@@ -46,13 +59,8 @@ impl StateDefinitions {
             self.entry(&used.state).users -= 1;
         }
         for (state, options) in &resolved.definitions {
-            let (definitions, fingerprint) = (self.definitions_mut(state), options.fingerprint());
-            if let Some(alike) = definitions.get_mut(&fingerprint) {
-                alike.remove(&(options.group(state.kind).cloned(), policy.clone()));
-                if alike.is_empty() {
-                    definitions.remove(&fingerprint);
-                }
-            }
+            self.entry(state).merged.take();
+            self.definitions.remove(&DefinitionId::new(policy, state, options));
         }
         for (base, heir) in &resolved.derived {
             self.entry(heir).base = None;
@@ -61,7 +69,7 @@ impl StateDefinitions {
             }
         }
         for state in states_of(resolved) {
-            if self.states.get(state).is_some_and(|entry| entry.users == 0 && entry.definitions.is_empty()) {
+            if !self.is_used(state) && self.definitions(state).next().is_none() {
                 self.states.remove(state);
             }
         }
@@ -69,12 +77,6 @@ impl StateDefinitions {
 
     fn entry(&mut self, state: &StateId) -> &mut StateEntry {
         self.states.entry(state.clone()).or_default()
-    }
-
-    fn definitions_mut(&mut self, state: &StateId) -> &mut Definitions {
-        let entry = self.entry(state);
-        entry.merged.take();
-        &mut entry.definitions
     }
 
     pub fn states(&self) -> impl Iterator<Item = &StateId> {
@@ -87,14 +89,19 @@ impl StateDefinitions {
 
     /// One of each different definition.
     pub fn definitions(&self, state: &StateId) -> impl Iterator<Item = &Options> + Clone {
-        let alike = self.states.get(state).into_iter().flat_map(|entry| entry.definitions.values());
-        alike.filter_map(|alike| alike.values().next())
+        let first_from = move |state: &StateId, fingerprint: String| {
+            let from =
+                DefinitionId { state: state.clone(), fingerprint: fingerprint.into(), place: None, policy: None };
+            self.definitions.range(from..).next().filter(|(id, _)| id.state == *state)
+        };
+        let next = move |(id, _): &(&DefinitionId, _)| first_from(&id.state, [&*id.fingerprint, "\0"].concat());
+        std::iter::successors(first_from(state, String::new()), next).map(|(_, options)| options)
     }
 
     /// What [`definitions`](Self::definitions) say, in a few sets however many they are.
     pub fn merged(&self, state: &StateId) -> impl Iterator<Item = &Options> + Clone {
         const FEW: usize = 4;
-        let many = self.states.get(state).filter(|entry| entry.definitions.len() > FEW);
+        let many = self.states.get(state).filter(|_| self.definitions(state).nth(FEW).is_some());
         let merged = many.map(|entry| &**entry.merged.get_or_init(|| Options::merge(self.definitions(state)).0.into()));
         merged.into_iter().chain(self.definitions(state).take(if merged.is_some() { 0 } else { FEW }))
     }

@@ -29,7 +29,7 @@ pub(crate) use briefed::Briefed;
 pub(crate) use deadline::{adopt_deadline, send_deadline};
 pub(crate) use guarded_body::GuardedBody;
 pub(crate) use replay::{Length, Replay};
-pub(crate) use rules::{DEFAULT_RULES, fall_back, http_kind};
+pub(crate) use rules::{fall_back, http_kind};
 pub(crate) use upload::{Upload, UploadFailed, Watched};
 
 use crate::base::key::AsKey;

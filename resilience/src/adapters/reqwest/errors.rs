@@ -7,10 +7,10 @@ use http::StatusCode;
 use reqwest::{Response, Url};
 
 use super::{connections, hints};
-use crate::adapters::http::DEFAULT_RULES;
 use crate::base::classify::known::{io_kind, with_sources};
 use crate::base::classify::{Classify, FailureKind, Known, Verdict};
 use crate::base::rejection::{Rejection, sources};
+use crate::options::HttpSettings;
 
 inventory::submit!(Known(Known::judge::<reqwest::Error>));
 inventory::submit!(Known(Known::judge::<reqwest_middleware::Error>));
@@ -26,7 +26,7 @@ impl Classify for reqwest::Error {
         let causes = || sources(self).skip(1);
         let own_body = |cause: &(dyn Error + 'static)| cause.downcast_ref().is_some_and(Self::is_body);
         if let Some(status) = self.status() {
-            DEFAULT_RULES.judge(status)
+            HttpSettings::built_in().judge(status)
         } else if self.is_builder() && self.url().is_none() {
             Verdict::permanent().not_sent()
         } else if self.is_builder() || self.is_request() && causes().any(own_body) {
@@ -129,7 +129,7 @@ impl StatusError {
 
 impl Classify for StatusError {
     fn classify(&self) -> Verdict {
-        hints::judge(&DEFAULT_RULES, self.0.status(), self.0.headers())
+        hints::judge(HttpSettings::built_in(), self.0.status(), self.0.headers())
     }
 
     fn describe(&self) -> Option<String> {

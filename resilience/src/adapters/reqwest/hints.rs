@@ -131,7 +131,6 @@ fn spent_in_field(field: &[u8]) -> Option<Duration> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::adapters::http::DEFAULT_RULES;
 
     /// 784,111,770 s after 1970.
     const THEN: &str = "date: Sun, 06 Nov 1994 08:49:30 GMT";
@@ -141,7 +140,7 @@ mod tests {
     fn hint(status: u16, lines: &[&str]) -> Option<Duration> {
         let header =
             |line: &&str| line.split_once(':').map(|(n, v)| (n.parse().unwrap(), v.as_bytes().try_into().unwrap()));
-        judge(&DEFAULT_RULES, status.try_into().unwrap(), &lines.iter().filter_map(header).collect()).hint()
+        judge(HttpSettings::built_in(), status.try_into().unwrap(), &lines.iter().filter_map(header).collect()).hint()
     }
 
     fn millis(millis: u64) -> Option<Duration> {

@@ -27,7 +27,7 @@ use crate::options::{BulkheadSettings, Options};
 use crate::runtime::clock::Time;
 use crate::runtime::registry_context::RegistryContext;
 use crate::runtime::sync::{
-    AtomicU64, Deferred, HasQueue, Ordering, Queue, QueueLock, Stripe, StripeSet, Striped, WaiterId, Wakers,
+    AtomicU64, Deferred, HasQueue, MaybeStriped, Ordering, Queue, QueueLock, Stripe, StripeSet, WaiterId, Wakers,
 };
 
 /// A stripe is 0 while it is closed, and otherwise this plus the slots parked on it.
@@ -35,7 +35,7 @@ const OPEN: u64 = 1;
 
 pub(crate) struct ConcurrencyLimiter {
     /// Acquire and release, as a semaphore: what one holder did is visible to the next.
-    parked: Striped<AtomicU64>,
+    parked: MaybeStriped<AtomicU64>,
     /// Relaxed: it only spares a newcomer a look for a spare slot, before it asks in earnest.
     has_sleepers: AtomicBool,
     locked: QueueLock<Locked>,
@@ -70,7 +70,7 @@ pub(crate) struct Status {
 }
 
 impl ConcurrencyLimiter {
-    fn create(settings: Arc<BulkheadSettings>, parked: Striped<AtomicU64>) -> Self {
+    fn create(settings: Arc<BulkheadSettings>, parked: MaybeStriped<AtomicU64>) -> Self {
         let locked = QueueLock::new(Locked { table: SlotTable::new(settings), open: StripeSet::default() });
         Self { parked, has_sleepers: AtomicBool::new(false), locked }
     }
@@ -226,13 +226,13 @@ impl State for ConcurrencyLimiter {
     }
 
     fn new(_: &Arc<str>, settings: Arc<BulkheadSettings>, _: &Arc<RegistryContext>) -> Self {
-        Self::create(settings, Striped::wide())
+        Self::create(settings, MaybeStriped::wide())
     }
 
     fn for_key(&self, pinned: bool) -> Self {
         Self::create(
             self.locked.lock().table.settings.clone(),
-            if pinned { Striped::wide() } else { Striped::narrow() },
+            if pinned { MaybeStriped::wide() } else { MaybeStriped::narrow() },
         )
     }
 

@@ -24,7 +24,7 @@ fn settings(concurrency: u32) -> Arc<BulkheadSettings> {
 
 /// A bulkhead that has been used, so that its slots are parked on an open stripe.
 fn warm(concurrency: u32) -> Arc<ConcurrencyLimiter> {
-    let slots = ConcurrencyLimiter::create(settings(concurrency), Striped::wide());
+    let slots = ConcurrencyLimiter::create(settings(concurrency), MaybeStriped::wide());
     let held: Vec<Slot> = (0..concurrency).map(|_| take(&slots, HERE).unwrap()).collect();
     held.into_iter().for_each(|slot| slots.release(slot, None, HERE, true, None));
     Arc::new(slots)

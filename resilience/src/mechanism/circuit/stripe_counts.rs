@@ -1,7 +1,7 @@
 //! The successes and the refusals that threads have counted without the lock, and that the machine has not been told of yet.
 
 use crate::runtime::clock::Time;
-use crate::runtime::sync::{AtomicU32, AtomicU64, Ordering, Stripe, StripeSet, Striped};
+use crate::runtime::sync::{AtomicU32, AtomicU64, MaybeStriped, Ordering, Stripe, StripeSet};
 
 /// A stripe that has counted this many refuses more until it is enrolled again.
 const FULL: u64 = u32::MAX as u64;
@@ -19,7 +19,7 @@ struct Count {
     collected_refusals: AtomicU32,
 }
 
-pub(super) struct StripeCounts(Striped<Count>);
+pub(super) struct StripeCounts(MaybeStriped<Count>);
 
 #[inline]
 fn tag(epoch: u32) -> u64 {
@@ -28,7 +28,7 @@ fn tag(epoch: u32) -> u64 {
 
 impl StripeCounts {
     pub fn new(narrow: bool) -> Self {
-        Self(if narrow { Striped::narrow() } else { Striped::wide() })
+        Self(if narrow { MaybeStriped::narrow() } else { MaybeStriped::wide() })
     }
 
     /// Counts a success, unless the stripe is not enrolled for its epoch.

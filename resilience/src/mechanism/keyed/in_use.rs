@@ -6,8 +6,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 
-use super::table::KeyEntry;
-use super::{Choice, Keyed, State};
+use super::table::{KeyEntry, Table};
+use super::{Choice, Keyed, PINNED, State};
 use crate::base::key::{Digest, HashedKey};
 use crate::runtime::sync::Mutex;
 
@@ -69,9 +69,9 @@ impl<S> Deref for ListedKey<S> {
 impl<S: State> Keyed<S> {
     /// Such a key is never pinned, so that its count of references shows the calls that use it.
     #[inline(never)]
-    pub(super) fn choose_and_list(&self, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
-        let found = self.table.find(key).map(Choice::Entry);
-        let choice = found.unwrap_or_else(|| self.table.add(key, max_keys as usize, &self.unkeyed, None));
+    pub(super) fn choose_and_list(&self, table: &Table<S>, key: HashedKey<'_>, max_keys: u32) -> Choice<S> {
+        let found = table.find(key).map(Choice::Entry);
+        let choice = found.unwrap_or_else(|| table.add(key, max_keys as usize, &self.unkeyed, None));
         if let Choice::Entry(entry) = &choice {
             self.in_use.list(entry, key);
         }
@@ -98,7 +98,7 @@ impl<S: State> Keyed<S> {
         key.unlist();
         // A call that has still found it listed shows from here on. Its outcome shows once its reference is gone.
         fence(Ordering::SeqCst);
-        let is_pinned = self.pinned.iter().filter_map(|place| place.get()).any(|(_, one)| Arc::ptr_eq(one, &key.entry));
+        let is_pinned = (0..PINNED).filter_map(|place| self.pinned(place)).any(|one| Arc::ptr_eq(one, &key.entry));
         let is_ours_alone = Arc::strong_count(&key.entry) <= HELD_BY_RING_INDEX_AND_FLEET + usize::from(is_pinned);
         fence(Ordering::Acquire);
         let released = is_ours_alone && at_rest();

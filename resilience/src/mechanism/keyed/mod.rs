@@ -17,6 +17,7 @@ use std::sync::{Arc, Weak};
 use in_use::InUse;
 #[cfg(feature = "redis")]
 pub(crate) use in_use::ListedKey;
+use once_cell::race::OnceBox;
 use overflow::Guest;
 use table::{KeyEntry, Place, Table};
 
@@ -78,9 +79,9 @@ pub(crate) struct Keyed<S: State> {
     /// Whether keys split it, for a policy that does not name it and for one that does.
     split: [AtomicBool; 2],
     in_use: InUse<S>,
-    /// They are in the table too.
-    pinned: [Place<S>; PINNED],
-    table: Table<S>,
+    /// Made for the first key. That is before its state is made from the unkeyed one, so a change that finds no keys
+    /// misses none.
+    keys: OnceBox<Keys<S>>,
     /// The latest. Held while a state is given them, so that older ones never follow. No call takes it.
     settings: Mutex<Arc<S::Settings>>,
     /// If it is a function's, those of the function's `Self` types. Held throughout [`change_each`](Self::change_each).
@@ -88,13 +89,18 @@ pub(crate) struct Keyed<S: State> {
     types: Mutex<Vec<Weak<Self>>>,
 }
 
+struct Keys<S> {
+    /// They are in the table too.
+    pinned: [Place<S>; PINNED],
+    table: Table<S>,
+}
+
 const PINNED: usize = 16;
 /// A smaller table cannot spare any keys from eviction.
 const LEAST_KEYS_FOR_PINNED: u32 = 1_000;
 
 impl<S: State> Keyed<S> {
-    pub fn new(name: &str, options: &Options, context: &Arc<RegistryContext>) -> Self {
-        let name = name.into();
+    pub fn new(name: Arc<str>, options: &Options, context: &Arc<RegistryContext>) -> Self {
         let (settings, per_key) = S::settings(options);
         let settings = Arc::new(settings);
         Self {
@@ -102,8 +108,7 @@ impl<S: State> Keyed<S> {
             name,
             split: split(per_key).map(AtomicBool::new),
             in_use: InUse::new(),
-            pinned: Default::default(),
-            table: Table::new(),
+            keys: OnceBox::new(),
             settings: Mutex::new(settings),
             types: Mutex::default(),
         }
@@ -123,8 +128,23 @@ impl<S: State> Keyed<S> {
         later.push(move || keyed.configure_keys());
     }
 
+    #[inline]
+    fn keys(&self) -> &Keys<S> {
+        self.keys.get_or_init(|| Box::new(Keys { pinned: Default::default(), table: Table::new() }))
+    }
+
+    fn table(&self) -> Option<&Table<S>> {
+        Some(&self.keys.get()?.table)
+    }
+
+    #[inline]
+    fn pinned(&self, place: usize) -> Option<&Arc<KeyEntry<S>>> {
+        self.keys.get()?.pinned[place % PINNED].get().map(|(_, entry)| entry)
+    }
+
     fn configure_keys(&self) {
-        self.table.for_each(|_, state| {
+        let Some(table) = self.table() else { return };
+        table.for_each(|_, state| {
             // One for each key, so that a waiter whom the new settings admit does not wait for the other keys.
             let mut later = Deferred::default();
             state.configure(&self.settings.lock(), &mut later);
@@ -134,7 +154,7 @@ impl<S: State> Keyed<S> {
     /// Visits the unkeyed state, the overflow, which has no key either, and each key's state. It holds up no call.
     pub fn for_each(&self, mut visit: impl FnMut(Option<&str>, &S)) {
         visit(None, &self.unkeyed);
-        self.table.for_each(visit);
+        self.table().into_iter().for_each(|table| table.for_each(&mut visit));
     }
 
     /// Changes every state, and those of its types. Of two such changes, all states get the same one last.
@@ -163,14 +183,14 @@ impl<S: State> Keyed<S> {
 
     /// The state of a key that has one.
     pub fn find(&self, key: &str) -> Option<Arc<KeyEntry<S>>> {
-        self.table.find(HashedKey::new(key, &mut None))
+        self.table()?.find(HashedKey::new(key, &mut None))
     }
 
     /// As [`find`](Self::find), for a change that a fleet must hear of.
     pub fn find_to_change(&self, key: &str) -> Option<Arc<KeyEntry<S>>> {
         let mut buffer = None;
         let key = HashedKey::new(key, &mut buffer);
-        self.table.find(key).inspect(|entry| self.in_use.list(entry, key))
+        self.table()?.find(key).inspect(|entry| self.in_use.list(entry, key))
     }
 
     /// The state for a call with this key.
@@ -179,30 +199,26 @@ impl<S: State> Keyed<S> {
         if !self.split[usize::from(named)].load(Ordering::SeqCst) {
             return Choice::Unkeyed;
         }
-        self.table.sweep_if_due();
+        let Keys { pinned, table } = self.keys();
+        table.sweep_if_due();
         if self.in_use.is_on() {
-            return self.choose_and_list(key, max_keys);
+            return self.choose_and_list(table, key, max_keys);
         }
         let place = key.hash as usize % PINNED;
-        match self.pinned[place].get() {
+        match pinned[place].get() {
             Some((hash, pinned)) if *hash == key.hash && *pinned.key == *key.text => Choice::Pinned(place),
-            _ => self.choose_unpinned(key, place, max_keys),
+            _ => table.find(key).map(Choice::Entry).unwrap_or_else(|| {
+                let place = (max_keys >= LEAST_KEYS_FOR_PINNED).then(|| &pinned[place]);
+                table.add(key, max_keys as usize, &self.unkeyed, place)
+            }),
         }
-    }
-
-    #[inline(never)]
-    fn choose_unpinned(&self, key: HashedKey<'_>, place: usize, max_keys: u32) -> Choice<S> {
-        self.table.find(key).map(Choice::Entry).unwrap_or_else(|| {
-            let place = (max_keys >= LEAST_KEYS_FOR_PINNED).then(|| &self.pinned[place]);
-            self.table.add(key, max_keys as usize, &self.unkeyed, place)
-        })
     }
 
     #[inline]
     pub fn state<'a>(&'a self, choice: &'a Choice<S>) -> &'a S {
         match choice {
             Choice::Unkeyed => &self.unkeyed,
-            Choice::Pinned(index) => self.pinned[index % PINNED].get().map_or(&self.unkeyed, |(_, entry)| entry),
+            Choice::Pinned(index) => self.pinned(*index).map_or(&self.unkeyed, |entry| entry),
             Choice::Entry(entry) => entry,
             Choice::Overflow(guest) => guest,
         }
@@ -210,7 +226,7 @@ impl<S: State> Keyed<S> {
 
     pub fn key<'a>(&'a self, choice: &'a Choice<S>) -> Option<&'a str> {
         match choice {
-            Choice::Pinned(index) => self.pinned[index % PINNED].get().map(|(_, entry)| &*entry.key),
+            Choice::Pinned(index) => self.pinned(*index).map(|entry| &*entry.key),
             Choice::Entry(entry) => Some(&entry.key),
             Choice::Unkeyed | Choice::Overflow(_) => None,
         }

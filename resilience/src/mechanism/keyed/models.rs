@@ -55,7 +55,7 @@ impl State for Value {
 const NOT_IDLE: u32 = u32::MAX;
 
 fn with_keys(keys: &[&str]) -> Arc<Keyed<Value>> {
-    let keyed = Arc::new(Keyed::new("model", &Options::default(), &Arc::default()));
+    let keyed = Arc::new(Keyed::new("model".into(), &Options::default(), &Arc::default()));
     keys.iter().for_each(|key| drop(choose(&keyed, key, 100)));
     keyed
 }

@@ -75,7 +75,7 @@ impl<S: State> Table<S> {
         Self { index: ReadMostly::new(Index::new()), ring: Mutex::new(ring), sweep_at: AtomicU64::new(0) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, key: HashedKey<'_>) -> Option<Arc<KeyEntry<S>>> {
         let entry = self.with_hash(key.hash).filter(|entry| *entry.key == *key.text)?;
         if !entry.recently_used.load(Ordering::Relaxed) {
@@ -84,7 +84,7 @@ impl<S: State> Table<S> {
         Some(entry)
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_hash(&self, hash: u64) -> Option<Arc<KeyEntry<S>>> {
         self.index.read(|index| index.get(hash).cloned())
     }

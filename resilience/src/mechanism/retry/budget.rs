@@ -62,8 +62,9 @@ pub(crate) struct Grants {
     pub ended: u64,
 }
 
+/// It allocates when it is first changed, since most policies never need theirs.
 #[derive(Default)]
-pub(crate) struct Budget(Mutex<Balance>);
+pub(crate) struct Budget(Mutex<Option<Box<Balance>>>);
 
 #[derive(Clone, Copy, Default)]
 struct Balance {
@@ -87,7 +88,8 @@ struct Balance {
 impl Budget {
     /// Notes a failure, and takes 1 if it was a `futile` retry or hedge.
     pub fn fail(&self, allowance: Allowance, futile: bool, traffic: Traffic) {
-        let balance = &mut *self.0.lock();
+        let mut locked = self.0.lock();
+        let balance = locked.get_or_insert_default();
         balance.update(allowance, traffic);
         if futile {
             balance.spent = balance.spent.saturating_add(ONE);
@@ -100,7 +102,8 @@ impl Budget {
 
     /// Asks for a retry that has been held back for `waited`. One that goes must then be [granted](Self::grant).
     pub fn ask(&self, allowance: Allowance, traffic: Traffic, waited: Duration) -> Permission {
-        let (balance, Traffic { answers, now, .. }) = (&mut *self.0.lock(), traffic);
+        let (mut locked, Traffic { answers, now, .. }) = (self.0.lock(), traffic);
+        let balance = locked.get_or_insert_default();
         balance.update(allowance, traffic);
         let Some(outlook) = balance.outlook else { return Permission::Granted };
         let out = balance.grants.made - balance.grants.ended;
@@ -125,12 +128,14 @@ impl Budget {
 
     /// Counts a retry as out, until it is [returned](Self::take_back).
     pub fn grant(&self, now: Time) {
-        let mut balance = self.0.lock();
+        let mut locked = self.0.lock();
+        let balance = locked.get_or_insert_default();
         (balance.grants.made, balance.last_granted) = (balance.grants.made + 1, Some(now));
     }
 
     pub fn take_back(&self, was_answered: bool) {
-        let mut balance = self.0.lock();
+        let mut locked = self.0.lock();
+        let balance = locked.get_or_insert_default();
         balance.grants.ended += 1;
         if was_answered {
             balance.answered_in_a_row += 1;
@@ -144,20 +149,24 @@ impl Budget {
 
     /// The grants so far, and the time until the trickle makes another.
     pub fn grants(&self, now: Time) -> (Grants, Duration) {
-        let balance = self.0.lock();
+        let balance = self.read();
         (balance.grants, balance.until_trickle(now))
     }
 
     /// Pays in the calls so far, before the allowance changes.
     pub fn pay_in(&self, allowance: Allowance, calls: u64) {
-        self.0.lock().pay_in(allowance, calls);
+        self.0.lock().get_or_insert_default().pay_in(allowance, calls);
     }
 
     /// The balance, which may be negative. Reading it changes nothing, since the reader may be on another clock.
     pub fn balance(&self, allowance: Allowance, traffic: Traffic) -> f64 {
-        let mut balance = *self.0.lock();
+        let mut balance = self.read();
         balance.update(allowance, traffic);
         (i128::from(allowance.capacity) - i128::from(balance.spent)) as f64 / ONE as f64
+    }
+
+    fn read(&self) -> Balance {
+        self.0.lock().as_deref().copied().unwrap_or_default()
     }
 }
 

@@ -42,7 +42,7 @@ pub(super) struct Model {
     /// The file's, under the environment's and the overrides'.
     defaults: Options,
     /// One for each policy that something defines.
-    policies: BTreeMap<Name, ResolvedPolicy>,
+    policies: BTreeMap<Name, Box<ResolvedPolicy>>,
     /// The parent in force, and the one that the code names.
     parents: BTreeMap<Name, BTreeSet<Name>>,
     children: BTreeMap<Name, BTreeSet<Name>>,
@@ -181,7 +181,7 @@ impl Model {
         }
         for name in &policies {
             self.resolve(name);
-            self.policies.get(name).into_iter().for_each(&mut touch);
+            self.policy(name).into_iter().for_each(&mut touch);
         }
         // One more user of a state changes nothing for those that start from it.
         states.extend(closure(redefined, |state| self.states.heirs(state)));
@@ -205,7 +205,7 @@ impl Model {
         }
 
         let Some(sources) = self.written.sources(name) else { return };
-        let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.policies.get(parent));
+        let base = parent.as_ref().filter(|_| endless.is_none()).and_then(|(parent, _)| self.policy(parent));
         let mut resolved = ResolvedPolicy::new(&sources, base);
         let line = self.written.line_in_code(name);
         resolved.guard_idempotency(&sources, base, self.written.not_idempotent_in_code(&line));
@@ -223,7 +223,7 @@ impl Model {
             resolved.problems.push(Defect::from(contradiction).of_policy(name, resolved.undefined.is_none()));
         }
         self.states.add(name, &resolved);
-        self.policies.insert(name.clone(), resolved);
+        self.policies.insert(name.clone(), Box::new(resolved));
     }
 
     pub fn defaults(&self) -> &Options {
@@ -236,7 +236,7 @@ impl Model {
     }
 
     pub fn policy(&self, name: &str) -> Option<&ResolvedPolicy> {
-        self.policies.get(name)
+        self.policies.get(name).map(Box::as_ref)
     }
 
     pub fn defined(&self) -> impl Iterator<Item = &str> {

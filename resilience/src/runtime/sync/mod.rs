@@ -24,7 +24,7 @@ pub(crate) use queue::{Queue, weight};
 pub(crate) use queue_lock::{HasQueue, QueueLock};
 pub(crate) use rank::{Rank, Standing, WaiterId};
 pub(crate) use read_mostly::ReadMostly;
-pub(crate) use striped::{Stripe, StripeSet, Striped};
+pub(crate) use striped::{MaybeStriped, Stripe, StripeSet, Striped};
 
 /// A mutex under which no user code runs, so that poison means nothing.
 #[derive(Default)]

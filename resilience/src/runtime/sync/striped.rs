@@ -80,24 +80,46 @@ impl Drop for Claim {
 #[repr(align(128))]
 pub(crate) struct Padded<T>(T);
 
-pub(crate) enum Striped<T> {
+pub(crate) enum Striped<T, Single = Never> {
     /// Each stripe is allocated at its first use: most of a large configuration is idle.
     Wide(Box<[OnceBox<Padded<T>>]>),
     /// A single, shared stripe, for the many small states of keys.
-    Narrow(T),
+    Narrow(Single),
 }
 
-impl<T: Default> Striped<T> {
+/// One that may be narrow, and so has room for a value in itself.
+pub(crate) type MaybeStriped<T> = Striped<T, Inline<T>>;
+
+pub(crate) struct Inline<T>(T);
+
+pub(crate) enum Never {}
+
+impl<T> AsRef<T> for Inline<T> {
+    #[inline]
+    fn as_ref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> AsRef<T> for Never {
+    fn as_ref(&self) -> &T {
+        match *self {}
+    }
+}
+
+impl<T: Default> MaybeStriped<T> {
+    pub fn narrow() -> Self {
+        Self::Narrow(Inline(T::default()))
+    }
+}
+
+impl<T: Default, Single: AsRef<T>> Striped<T, Single> {
     pub fn wide() -> Self {
         let striped = Self::Wide((0..2 * *OWNED).map(|_| OnceBox::new()).collect());
         // Loom does not see a `OnceBox`, so it would take a stripe's creation for a race.
         #[cfg(test)]
         (0..2 * *OWNED).for_each(|stripe| _ = striped.get(Stripe(stripe)));
         striped
-    }
-
-    pub fn narrow() -> Self {
-        Self::Narrow(T::default())
     }
 
     #[inline(always)]
@@ -117,7 +139,7 @@ impl<T: Default> Striped<T> {
             Self::Wide(stripes) => &stripes[stripe.0].get().unwrap_or_else(|| Self::allocate(&stripes[stripe.0])).0,
             Self::Narrow(value) => {
                 std::hint::cold_path();
-                value
+                value.as_ref()
             }
         }
     }
@@ -128,7 +150,7 @@ impl<T: Default> Striped<T> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        let single = if let Self::Narrow(value) = self { Some(value) } else { None };
+        let single = if let Self::Narrow(value) = self { Some(value.as_ref()) } else { None };
         self.stripes().iter().filter_map(|stripe| Some(&stripe.get()?.0)).chain(single)
     }
 
