@@ -68,3 +68,23 @@ fn by_code(code: &str, detail: Option<&str>) -> Verdict {
     // Only the codes above, since a script may reply with any.
     verdict.or_kind(|| FailureKind::spelt(format_args!("Redis {code}")))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+
+    use super::*;
+
+    #[test]
+    fn an_io_error_has_the_kind_of_its_cause() {
+        let kinds = [io::ErrorKind::TimedOut, io::ErrorKind::ConnectionRefused, io::ErrorKind::BrokenPipe]
+            .map(|kind| RedisError::from(io::Error::from(kind)).classify().failure_kind().unwrap().as_str());
+        assert_eq!(kinds, [FailureKind::TIMEOUT.as_str(), "Redis ConnectionRefused", "Redis Io"]);
+    }
+
+    #[test]
+    fn of_the_plain_errors_only_a_lack_of_room_for_clients_is_transient() {
+        let details = ["max number of clients reached", "syntax error"];
+        assert_eq!(details.map(|detail| by_code("ERR", Some(detail)).is_retryable()), [true, false]);
+    }
+}

@@ -131,3 +131,61 @@ impl Credit {
         self.win_ratio < LEAST_WIN_RATIO
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{alone, at, ms};
+
+    #[test]
+    fn the_delay_follows_the_p90_of_the_latest_latencies() {
+        alone(|| {
+            let tuner = HedgeTuner::default();
+            (1..16).for_each(|millis| tuner.add_sample(ms(millis)));
+            assert_eq!(tuner.delay(), None);
+            tuner.add_sample(ms(16));
+            assert_eq!(tuner.delay(), Some(ms(15).mul_f64(1.75)));
+            (17..=256).for_each(|millis| tuner.add_sample(ms(millis)));
+            assert_eq!(tuner.delay(), Some(ms(231).mul_f64(1.75)));
+            (0..256).for_each(|_| tuner.add_sample(Duration::ZERO));
+            assert_eq!(tuner.delay(), Some(ms(1)));
+        });
+    }
+
+    #[test]
+    fn every_call_is_timed_until_the_window_is_full_and_then_one_in_a_millisecond() {
+        alone(|| {
+            let tuner = HedgeTuner::default();
+            for _ in 0..256 {
+                assert!(tuner.wants_sample(at(0)));
+                tuner.add_sample(ms(1));
+            }
+            let half = at(0) + ms(1) / 2;
+            assert_eq!([at(0), half, at(1), at(1)].map(|now| tuner.wants_sample(now)), [true, false, true, false]);
+        });
+    }
+
+    #[test]
+    fn twelve_prompt_answers_pay_for_a_hedge_and_two_can_be_saved() {
+        alone(|| {
+            let tuner = HedgeTuner::default();
+            tuner.note_late_answer(None);
+            assert_eq!([12, 13, 13].map(|answers| tuner.take_credit(answers)), [false, true, false]);
+            assert_eq!([1_000; 3].map(|answers| tuner.take_credit(answers)), [true, true, false]);
+        });
+    }
+
+    #[test]
+    fn hedges_that_keep_losing_go_as_a_trickle_until_one_wins() {
+        alone(|| {
+            let tuner = HedgeTuner::default();
+            let is_paused_after = |won| {
+                tuner.note_late_answer(Some(won));
+                tuner.is_paused()
+            };
+            assert_eq!([false; 4].map(is_paused_after), [false, false, false, true]);
+            assert_eq!([4 + 199, 4 + 201].map(|answers| tuner.take_credit(answers)), [false, true]);
+            assert_eq!([true, false, false].map(is_paused_after), [false, false, true]);
+        });
+    }
+}

@@ -6,6 +6,8 @@ pub(crate) mod chaos;
 pub(crate) mod circuit;
 pub(crate) mod counters;
 pub(crate) mod failures;
+#[cfg(test)]
+pub(crate) mod fixtures;
 pub(crate) mod hedge;
 pub(crate) mod keyed;
 pub(crate) mod latency;

@@ -35,3 +35,22 @@ impl SlowestAnswer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, ms};
+
+    #[test]
+    fn an_answer_is_remembered_for_its_period_and_the_next_and_a_long_job_makes_its_period_longer() {
+        for (took, period) in [(100, 60_000), (20_000, 200_000)] {
+            let slowest = SlowestAnswer::default();
+            slowest.note(at(0).before(ms(took)), at(0));
+            let remembered = [period - 1, period, period + 59_999, period + 60_000].map(|ended| {
+                slowest.note(at(ended - 1), at(ended));
+                slowest.get()
+            });
+            assert_eq!(remembered, [ms(took), ms(took), ms(took), ms(1)]);
+        }
+    }
+}

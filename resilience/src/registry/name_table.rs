@@ -46,3 +46,22 @@ impl<T> NameTable<T> {
         self.retired.insert(name.clone(), Arc::downgrade(&object));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_retired_object_comes_back_while_it_is_held_however_many_dead_ones_are_swept() {
+        let (mut table, held, name) = (NameTable::default(), Arc::new(0), Arc::from("held"));
+        table.insert(&name, held.clone());
+        table.retire(&name);
+        for number in 1..1_000 {
+            let name = number.to_string().into();
+            table.insert(&name, Arc::new(number));
+            table.retire(&name);
+            assert!(table.retired.len() <= 18);
+        }
+        assert_eq!((table.revive(&name), table.revive(&"999".into())), (Some(held), None));
+    }
+}

@@ -44,3 +44,18 @@ impl<T: Default, const MOST: usize> Spares<T, MOST> {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    thread_local! {
+        static SPARES: Spares<u32, 4> = const { Spares::new() };
+    }
+
+    #[test]
+    fn a_thread_keeps_its_latest_box_and_no_more_than_the_most() {
+        (1..=9).for_each(|mark| Spares::give_back(&SPARES, Box::new(mark)));
+        assert_eq!([(); 5].map(|()| *Spares::take(&SPARES)), [9, 3, 2, 1, 0]);
+    }
+}

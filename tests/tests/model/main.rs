@@ -4,6 +4,7 @@ mod lockstep;
 mod nesting;
 mod plain;
 mod real;
+mod recorded;
 mod sequence;
 mod storm;
 mod threaded_storm;

@@ -86,3 +86,23 @@ fn by_sqlite_code(extended: u16) -> Verdict {
         _ => Verdict::permanent(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_code_that_stands_for_two_things_is_told_by_its_message() {
+        assert_eq!(by_sqlstate("08P01", "query_wait_timeout"), Verdict::transient());
+        assert_eq!(by_sqlstate("08P01", "bind message supplies 0 parameters"), Verdict::permanent());
+        for (number, message, verdict) in [
+            (1290, "running with the --read-only option", Some(Verdict::transient())),
+            (1290, "running with the --super_read_only option", Some(Verdict::transient())),
+            (1290, "running with the --secure-file-priv option", None),
+            (4031, "disconnected by the server because of inactivity", Some(Verdict::transient())),
+            (4031, "Referenced trigger does not exist", None),
+        ] {
+            assert_eq!(by_mysql_number(number, message), verdict, "{message}");
+        }
+    }
+}

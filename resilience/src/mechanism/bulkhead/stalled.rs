@@ -121,3 +121,64 @@ impl Stalled {
         all_old && !may_cut && !std::mem::replace(&mut self.is_stuck, true)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::at;
+
+    /// This many attempts, which began one in each millisecond.
+    fn stalled(count: u64, are_cuttable: bool) -> Stalled {
+        let mut stalled = Stalled::new("slots".into());
+        for started in 0..count {
+            let id = stalled.add(at(started), false);
+            stalled.offer(id, are_cuttable.then_some(Waker::noop()), &mut Wakers::default());
+        }
+        stalled
+    }
+
+    fn cut_one(stalled: &mut Stalled, millis: u64) -> bool {
+        stalled.make_room(usize::MAX, at(millis), &mut Wakers::default())
+    }
+
+    #[test]
+    fn of_ten_or_more_the_youngest_old_one_is_cut_and_with_no_answer_the_next_only_after_a_minute() {
+        assert!(!cut_one(&mut stalled(9, true), 40_000));
+        let mut stalled = stalled(10, true);
+        assert_eq!(
+            [29_999, 30_004, 90_003, 90_004].map(|millis| cut_one(&mut stalled, millis)),
+            [false, true, false, true]
+        );
+        assert!(stalled.cut.iter().map(|id| id.0).eq([at(4), at(9)]));
+    }
+
+    #[test]
+    fn each_answer_pays_for_one_cut_and_no_more_are_saved_than_there_are_attempts() {
+        let mut stalled = stalled(10, true);
+        (0..9).for_each(|_| stalled.note_answer());
+        assert!(stalled.wants_answers());
+        (0..5).for_each(|_| stalled.note_answer());
+        assert!(!stalled.wants_answers());
+        assert!((0..10).all(|_| stalled.has_answers() && cut_one(&mut stalled, 1_000)));
+        assert!(!stalled.has_answers());
+    }
+
+    #[test]
+    fn it_is_stuck_once_all_the_slots_are_held_by_old_attempts_that_may_not_be_cut() {
+        let is_stuck =
+            |count, are_cuttable, taken, millis| stalled(count, are_cuttable).note_blocked(taken, at(millis));
+        assert!(is_stuck(10, false, 10, 30_009) && is_stuck(9, true, 9, 30_009));
+        assert!(
+            !is_stuck(10, false, 10, 30_008) && !is_stuck(10, false, 11, 30_009) && !is_stuck(10, true, 10, 30_009)
+        );
+    }
+
+    #[test]
+    fn it_is_empty_once_its_last_attempt_has_gone() {
+        let mut stalled = stalled(0, false);
+        let id = stalled.add(at(0), false);
+        assert!(!stalled.is_empty());
+        stalled.remove(id, &mut Wakers::default());
+        assert!(stalled.is_empty());
+    }
+}

@@ -96,3 +96,32 @@ impl Outage {
         Duration::from_nanos((nominal.min(cap / (1.0 + jitter)) * (1.0 + jitter * self.luck)).max(least) as u64)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, defaults, ms};
+    use crate::options::Group;
+
+    fn settings() -> CircuitSettings {
+        CircuitSettings::read(&defaults(Group::Circuit))
+    }
+
+    fn after(millis: u64, refused: u64, luck: f64) -> Outage {
+        let mut outage = Outage::new(Cause::FailureRatio, Duration::MAX, at(0));
+        outage.begin_break(luck, at(millis));
+        outage.add_refusals(refused);
+        outage
+    }
+
+    #[test]
+    fn a_break_is_worked_out_again_after_an_eighth_more_refusals_until_it_is_the_shortest() {
+        let matter = |millis, refused| after(millis, refused, 0.0).refusals_that_matter(&settings());
+        assert_eq!([matter(9_000, 0), matter(9_000, 84), matter(9_000, 10_000)], [1, 11, u64::MAX]);
+    }
+
+    #[test]
+    fn jitter_lengthens_a_break_that_follows_the_outage() {
+        assert_eq!([0.0, 0.5].map(|luck| after(9_000, 10, luck).break_length(&settings())), [ms(5_000), ms(5_250)]);
+    }
+}

@@ -57,3 +57,32 @@ impl Silence {
         is_sure && reports.waited >= report.stall_after && reports.attempts >= min_calls
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, ms};
+
+    fn report(waited: u64) -> Unanswered {
+        let (overdue_after, stall_after) = (ms(100), ms(1_000));
+        Unanswered { waited: ms(waited), overdue_after, stall_after, is_first_report: true, is_last_report: false }
+    }
+
+    #[test]
+    fn an_attempt_that_answers_have_overtaken_shows_nothing() {
+        let hangs =
+            |waited| Silence::since(at(0)).note(Unanswered { is_last_report: true, ..report(waited) }, 1, at(1_000));
+        assert_eq!([1_100, 1_101].map(hangs), [true, false]);
+    }
+
+    #[test]
+    fn a_wait_that_is_mostly_found_afterwards_leaves_time_for_an_answer() {
+        let hangs = |first, later: [u64; 2]| {
+            let mut silence = Silence::since(at(0));
+            assert!(!silence.note(report(first), 1, at(first)));
+            later.map(|millis| silence.note(report(millis), 1, at(millis)))
+        };
+        assert_eq!(hangs(400, [1_000, 1_100]), [true, true]);
+        assert_eq!(hangs(399, [1_000, 1_100]), [false, true]);
+    }
+}

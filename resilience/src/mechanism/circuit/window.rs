@@ -210,3 +210,41 @@ fn merged(batches: impl Iterator<Item = Batch>, width: u64) -> Box<[Batch]> {
 pub(super) fn one(failed: bool, slow: bool) -> Totals {
     Totals { calls: 1, failures: failed.into(), slow: slow.into() }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, defaults, ms};
+    use crate::options::Group;
+
+    fn settings(millis: u64) -> CircuitSettings {
+        CircuitSettings { window: ms(millis), ..CircuitSettings::read(&defaults(Group::Circuit)) }
+    }
+
+    #[test]
+    fn outcomes_that_are_carried_into_a_shorter_window_expire_by_their_own_dates() {
+        let mut window = Window::new(&settings(10_000), at(0));
+        for millis in [0, 1_000] {
+            window.advance(at(millis));
+            window.add(one(true, false));
+        }
+        let mut window = window.reshaped(&settings(2_000), at(1_000));
+        for (millis, calls) in [(2_799, 2), (2_800, 1), (2_999, 1), (3_000, 0)] {
+            assert_eq!(window.totals_at(at(millis)).calls, calls);
+            window.advance(at(millis));
+            assert_eq!(window.totals().calls, calls);
+        }
+        assert_eq!(window.batches(at(3_000)).count(), 0);
+        assert!(matches!(window, Window::Timed { carried, .. } if carried.is_empty()));
+    }
+
+    #[test]
+    fn more_than_twenty_batches_are_merged_where_they_fit_in_one_bucket() {
+        let calls = |count| {
+            let batches =
+                (0..count).map(|millis| Batch { first: at(millis), last: at(millis), totals: one(false, false) });
+            Vec::from_iter(merged(batches, nanos(ms(10))).iter().map(|batch| batch.totals.calls))
+        };
+        assert_eq!((calls(20), calls(21)), (vec![1; 20], vec![10, 10, 1]));
+    }
+}

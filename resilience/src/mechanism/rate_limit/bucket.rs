@@ -117,3 +117,42 @@ impl Bucket {
         self.level == self.capacity && self.pause == 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, defaults, ms};
+    use crate::options::Group;
+
+    fn after_taking(tokens: u32, rate: u32) -> Bucket {
+        let defaults = RateLimitSettings::read(&defaults(Group::RateLimit));
+        let mut bucket =
+            Bucket::new(&RateLimitSettings { rate: Some(rate), burst: Some(100), ..defaults }, at(0)).unwrap();
+        assert!(bucket.take(tokens));
+        bucket
+    }
+
+    #[test]
+    fn a_batch_has_all_unless_the_bucket_could_fill_meanwhile_and_then_a_milliseconds_worth_of_at_least_four() {
+        assert_eq!([19, 20].map(|taken| after_taking(taken, 1_000).batch()), [None, Some(80)]);
+        assert_eq!([3_999, 4_000].map(|rate| after_taking(0, rate).batch()), [None, Some(4)]);
+    }
+
+    #[test]
+    fn tokens_that_a_late_timer_would_miss_are_kept_until_a_spill() {
+        let mut bucket = after_taking(0, 1_000);
+        bucket.advance(at(50), true);
+        assert_eq!(bucket.tokens(), 102.0);
+        bucket.spill();
+        assert_eq!(bucket.tokens(), 100.0);
+    }
+
+    #[test]
+    fn it_fills_during_a_pause_but_gives_nothing() {
+        let mut bucket = after_taking(100, 1_000);
+        bucket.pause(ms(30));
+        assert_eq!([5, 50].map(|tokens| bucket.wait_for(tokens)), [ms(30), ms(50)]);
+        bucket.advance(at(10), false);
+        assert_eq!((bucket.tokens(), bucket.take(1)), (10.0, false));
+    }
+}

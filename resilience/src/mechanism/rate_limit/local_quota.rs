@@ -355,3 +355,168 @@ impl RateLimiter {
             .is_none_or(|quota| quota.is_resting() && quota.spent == 0 && quota.hint_ends <= known)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::mechanism::fixtures::{alone, assert_near, at, defaults, ms};
+    use crate::mechanism::keyed::State;
+    use crate::mechanism::rate_limit::Tokens;
+    use crate::options::Group;
+
+    fn settings(rate: u32, burst: u32) -> RateLimitSettings {
+        let defaults = RateLimitSettings::read(&defaults(Group::RateLimit));
+        RateLimitSettings { rate: Some(rate), burst: Some(burst), shared: true, ..defaults }
+    }
+
+    /// One of four instances that share 100 a second, and a burst of 40.
+    fn quota() -> LocalQuota {
+        LocalQuota::new(&settings(100, 40), 4, 40.0, at(0))
+    }
+
+    fn emptied() -> LocalQuota {
+        let mut quota = quota();
+        assert!(!quota.take(11, || true));
+        assert_eq!((0..20).filter(|_| quota.take(1, || true)).count(), 10);
+        quota
+    }
+
+    fn top_up(tokens: f64, keep: f64) -> TopUp {
+        TopUp { tokens, keep, share: 0.5, pace: 50.0, capacity: 7.0, pause: ms(0), next: at(200), lapses: at(1_000) }
+    }
+
+    #[test]
+    fn on_its_own_it_refills_at_its_share_of_the_rate_up_to_its_share_of_the_burst() {
+        let mut quota = emptied();
+        assert_eq!([200, 1_000].map(|millis| quota.level_at(at(millis))), [5.0, 10.0]);
+        assert_eq!((quota.capacity(), quota.wait_for(5)), (10, ms(200) + Duration::from_nanos(1)));
+        quota.advance(at(220));
+        assert_eq!((quota.whole_tokens(), quota.wait_for(5)), (5, ms(0)));
+    }
+
+    #[test]
+    fn in_sync_it_waits_for_top_ups_until_the_last_has_lapsed() {
+        let mut quota = LocalQuota { supply: Supply::Fleet(top_up(0.0, 0.0)), ..emptied() };
+        assert_eq!([999, 1_000].map(|millis| quota.in_sync(at(millis))), [Some(true), Some(false)]);
+        assert_eq!([1_000, 1_200].map(|millis| quota.level_at(at(millis))), [0.0, 5.0]);
+        assert_eq!((quota.capacity(), quota.wait_for(1), quota.wait_for(20)), (7, ms(200), ms(400)));
+        quota.advance(at(1_000));
+        assert_eq!((quota.capacity(), quota.wait_for(1)), (10, ms(40) + Duration::from_nanos(1)));
+    }
+
+    #[test]
+    fn at_rest_it_follows_the_whole_fleets_bucket() {
+        let mut quota = quota();
+        quota.rest(5.0);
+        assert_eq!(quota.in_sync(at(0)), None);
+        assert_eq!([100, 1_000].map(|millis| quota.level_at(at(millis))), [15.0, 40.0]);
+        assert_eq!([49, 50].map(|millis| quota.is_as_new(at(millis))), [false, true]);
+    }
+
+    #[test]
+    fn a_key_that_wakes_has_a_first_stock_and_refills_for_one_round() {
+        let woken = |rate, pool, cost| {
+            let mut quota = LocalQuota::new(&settings(rate, 40), 4, 40.0, at(0));
+            quota.rest(pool);
+            quota.miss(cost, false);
+            quota
+        };
+        let stocks = [woken(100, 40.0, 1), woken(4, 40.0, 1), woken(4, 40.0, 30), woken(100, 3.0, 1)];
+        assert_eq!(stocks.map(|quota| quota.level), [10.0, 6.0, 30.0, 3.0]);
+
+        let quota = woken(16, 0.0, 1);
+        assert_eq!([125, 250, 2_250, 2_500].map(|millis| quota.level_at(at(millis))), [0.5, 1.0, 1.0, 2.0]);
+        assert_eq!([quota.wait_for(2), woken(4_000, 0.0, 1).wait_for(1)], [ms(500), ms(20)]);
+    }
+
+    #[test]
+    fn a_lower_rate_or_burst_cuts_the_stock_and_a_lower_rate_what_is_yet_to_be_told() {
+        let after = |rate, burst| {
+            let mut quota = LocalQuota { level: 30.0, spent: 60, ..quota() };
+            quota.configure(&settings(rate, burst));
+            (quota.level, quota.spent)
+        };
+        assert_eq!(
+            [after(100, 40), after(200, 80), after(50, 40), after(100, 20)],
+            [(30.0, 60), (30.0, 60), (10.0, 30), (5.0, 60)]
+        );
+    }
+
+    #[test]
+    fn only_a_refusal_for_want_of_local_quota_is_told_to_the_fleet() {
+        let mut quota = quota();
+        [(10, true), (12, false), (11, true)].into_iter().for_each(|(cost, refused)| quota.miss(cost, refused));
+        assert_eq!((quota.refused, quota.unit()), (11, 12));
+    }
+
+    /// As `quota`, but so slow that real time adds nothing.
+    fn limiter() -> RateLimiter {
+        let settings = RateLimitSettings { per: Duration::from_hours(1_000_000), ..settings(1, 40) };
+        let limiter = RateLimiter::new(&"shared".into(), Arc::new(settings), &Arc::default());
+        assert_eq!([limiter.share_among(4), limiter.share_among(4)], [true, false]);
+        limiter
+    }
+
+    fn take(limiter: &RateLimiter, cost: u32) -> bool {
+        matches!(limiter.take(cost, Default::default(), || None, None), Tokens::Taken)
+    }
+
+    #[test]
+    fn each_usage_has_what_was_spent_and_refused_since_the_last() {
+        alone(|| {
+            let limiter = limiter();
+            assert_eq!([2, 2, 2, 2, 3].map(|cost| take(&limiter, cost)), [true, true, true, true, false]);
+            limiter.settle(2, 1);
+            let usages = [(); 2].map(|()| limiter.usage().unwrap());
+            assert_eq!(usages.map(|usage| (usage.spent, usage.refused, usage.unit)), [(7, 3, 3), (0, 0, 3)]);
+        });
+    }
+
+    #[test]
+    fn a_cost_is_forgotten_after_two_periods_that_had_only_smaller_ones() {
+        alone(|| {
+            let limiter = limiter();
+            let units = [Some(5), None, Some(2), Some(1)].map(|cost| {
+                assert!(cost.is_none_or(|cost| take(&limiter, cost)));
+                limiter.lock().quota.as_mut().unwrap().costs_since = Time::MIN;
+                limiter.usage().unwrap().unit
+            });
+            assert_eq!(units, [5, 5, 2, 1]);
+        });
+    }
+
+    #[test]
+    fn a_top_up_adds_to_the_stock_up_to_what_it_may_keep() {
+        alone(|| {
+            let limiter = limiter();
+            for (keep, level) in [(100.0, 15.0), (12.0, 12.0)] {
+                limiter.top_up(TopUp { lapses: Time::MAX, ..top_up(5.0, keep) });
+                assert_near(limiter.usage().unwrap().level, level);
+            }
+            assert_eq!(limiter.usage().map(|usage| (usage.share, usage.in_sync)), Some((0.5, Some(true))));
+            limiter.go_alone();
+            assert_eq!(limiter.usage().unwrap().in_sync, Some(false));
+        });
+    }
+
+    #[test]
+    fn it_rests_only_once_it_has_nothing_to_tell() {
+        alone(|| {
+            let limiter = limiter();
+            assert!(!limiter.is_at_rest(Time::MIN));
+            for cost in [1, 20] {
+                take(&limiter, cost);
+                assert!(!limiter.rest(30.0));
+                limiter.usage();
+            }
+            assert!(limiter.rest(30.0) && limiter.is_at_rest(Time::MIN));
+            limiter.go_alone();
+            assert_eq!(limiter.usage().unwrap().in_sync, None);
+
+            limiter.pause(ms(60_000));
+            assert_eq!([Time::MIN, Time::MAX].map(|pause_ends| limiter.is_at_rest(pause_ends)), [false, true]);
+        });
+    }
+}

@@ -203,3 +203,104 @@ impl Record {
         self.latency.0.set(0);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{assert_near, at, ms};
+
+    /// Each `x` is an attempt of which it was true.
+    fn rate(attempts: &str) -> Rate {
+        let rate = Rate::default();
+        attempts.chars().for_each(|attempt| rate.add(attempt == 'x'));
+        rate
+    }
+
+    fn with_shares(recent: f32, long: f32, in_a_row: u32) -> Rate {
+        let [recent, long] = [recent, long].map(|share| (share * WHOLE as f32) as u32);
+        Rate { shares: Cell((long << 16 | recent).into()), in_a_row: Cell(in_a_row.into()) }
+    }
+
+    /// The recent share and the baseline, in thousandths.
+    fn shares(rate: &Rate) -> [f32; 2] {
+        [rate.recent(), rate.baseline()].map(|share| (1e3 * share).round())
+    }
+
+    #[test]
+    fn the_recent_share_soon_forgets_what_the_baseline_keeps() {
+        assert_eq!(shares(&rate("xxxx")), [228.0, 228.0]);
+        assert_eq!(shares(&rate(&format!("xxxx{}", ".".repeat(64)))), [4.0, 18.0]);
+        assert_eq!([rate("x").is_zero(), with_shares(0.0, 0.5, 0).is_zero()], [false, true]);
+    }
+
+    #[test]
+    fn an_old_attempt_moves_only_the_baseline_and_probation_only_a_high_recent_share() {
+        let rate = with_shares(0.1, 0.5, 0);
+        rate.add_old();
+        rate.put_on_probation();
+        assert_eq!(shares(&rate), [100.0, 504.0]);
+        let rate = with_shares(0.9, 0.5, 0);
+        rate.put_on_probation();
+        assert_eq!(shares(&rate), [150.0, 500.0]);
+    }
+
+    #[test]
+    fn the_noisier_the_peer_the_higher_the_share_that_stands_out() {
+        let stands_out = |own, usual| with_shares(own, 0.0, 1).is_far_above(&with_shares(0.0, usual, 0));
+        assert_eq!([stands_out(0.19, 0.0), stands_out(0.21, 0.0)], [false, true]);
+        assert_eq!([stands_out(0.48, 0.2), stands_out(0.5, 0.2)], [false, true]);
+        assert_eq!([stands_out(1.0, 0.39), stands_out(1.0, 0.41)], [true, false]);
+    }
+
+    #[test]
+    fn a_run_stands_out_if_the_peer_would_have_one_less_than_once_in_a_million_and_has_just_done_well() {
+        let stands_out = |run, usual| with_shares(0.0, 0.0, run).is_far_above(&with_shares(0.0, usual, 0));
+        assert_eq!([stands_out(3, 0.0), stands_out(4, 0.0)], [false, true]);
+        assert_eq!([stands_out(19, 0.5), stands_out(20, 0.5)], [false, true]);
+        assert!(!rate("xxxxxxxx").is_far_above(&rate("x")));
+    }
+
+    fn latency(millis: f32) -> Latency {
+        let latency = Latency::default();
+        latency.add(millis * 1e6, 8);
+        latency
+    }
+
+    #[test]
+    fn the_mean_latency_is_geometric() {
+        let latency = latency(1.0);
+        assert_eq!((Latency::default().get(), latency.get()), (None, Some(ms(1))));
+        latency.add(511e6, 8);
+        assert_eq!(latency.get(), Some(ms(3)));
+    }
+
+    #[test]
+    fn slow_is_five_times_as_long_and_by_more_than_a_tick() {
+        for (usual, slow_after) in
+            [(Latency::default(), 900.0), (latency(0.0), 10.0), (latency(2.0), 12.0), (latency(3.0), 15.0)]
+        {
+            assert_near(usual.slow_after().into(), f64::from(slow_after) * 1e6);
+            assert_eq!([0.0, 0.1].map(|more| usual.is_far_below((slow_after + more) * 1e6)), [false, true]);
+        }
+    }
+
+    #[test]
+    fn after_a_straggler_it_takes_four_late_outcomes_to_show_that_the_replica_is_not_just_draining() {
+        let record = Record::default();
+        [10, 5].into_iter().for_each(|started| record.note_prompt_answer(at(started)));
+        let late = [10, 9, 10, 11, 12, 13].map(|started| (record.note_late(at(started)), record.may_be_draining()));
+        assert_eq!(late, [(false, false), (true, true), (false, true), (false, true), (false, true), (false, false)]);
+    }
+
+    #[test]
+    fn it_takes_more_slow_answers_than_failures_to_be_unhealthy() {
+        let judge = |failures, slow| {
+            let record = Record { failures: rate(failures), slow: with_shares(slow, 0.0, 0), ..Record::default() };
+            [record.is_untroubled(), record.is_healthy(), record.is_answering(), record.seems_down()]
+        };
+        assert_eq!(judge("xxx", 0.19), [true, true, false, false]);
+        assert_eq!(judge("", 0.49), [false, true, true, false]);
+        assert_eq!(judge("", 0.51), [false, false, true, false]);
+        assert_eq!(judge("xxxx", 0.0), [false, false, false, true]);
+    }
+}

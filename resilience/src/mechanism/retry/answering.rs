@@ -58,3 +58,28 @@ impl AnsweringKeys {
 fn is_alive(word: u32, key: KeyTag) -> bool {
     word | LIVES == key.0.get() && word & LIVES > 0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn key(place: u64, rest: u64) -> KeyTag {
+        KeyTag::of(place << 20 | rest << 3)
+    }
+
+    #[test]
+    fn a_key_counts_as_answering_for_seven_failures() {
+        let (keys, key) = (AnsweringKeys::default(), key(1, 1));
+        assert!(!keys.note_failure(key));
+        keys.note_answer(key);
+        assert_eq!((0..20).filter(|_| keys.note_failure(key)).count(), 7);
+        assert!(!keys.contains(key));
+    }
+
+    #[test]
+    fn a_key_pushes_out_only_the_one_in_its_place() {
+        let (keys, all) = (AnsweringKeys::default(), [key(1, 1), key(4_095, 1), key(2, 1), key(2, 2)]);
+        all.into_iter().for_each(|key| keys.note_answer(key));
+        assert_eq!(all.map(|key| keys.contains(key)), [true, true, false, true]);
+    }
+}

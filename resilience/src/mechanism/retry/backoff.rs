@@ -57,3 +57,22 @@ fn least_wait(settings: &RetrySettings, attempt: u32) -> f64 {
 fn cap(settings: &RetrySettings) -> f64 {
     nanos(settings.max_delay) as f64 / (1.0 + settings.jitter)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{defaults, ms};
+    use crate::options::Group;
+
+    #[test]
+    fn the_least_total_has_each_wait_under_a_cap_that_leaves_room_for_jitter() {
+        let settings = |backoff, max| RetrySettings {
+            backoff,
+            max,
+            max_delay: ms(1_000),
+            ..RetrySettings::read(&defaults(Group::Retry))
+        };
+        assert_eq!(least_total(&settings(Backoff::Exp, 5), 2), ms(200 + 400 + 800 + 800));
+        assert_eq!(least_total(&settings(Backoff::Linear, 100), 1), ms(3_600 + 92 * 800));
+    }
+}

@@ -195,3 +195,96 @@ impl Balance {
         (now.since(outlook.trouble_began) / 4).clamp(TRICKLE.0, TRICKLE.1).saturating_sub(now.since(last))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Permission::{Denied, Granted, Soon, Welcome};
+    use super::*;
+    use crate::mechanism::fixtures::{alone, assert_near, at, ms};
+
+    const ALLOWANCE: Allowance = Allowance { per_call: ONE / 5, capacity: 100 * ONE };
+
+    fn traffic(answers: u64, millis: u64) -> Traffic {
+        Traffic { calls: 0, answers, now: at(millis) }
+    }
+
+    /// After this many retries have failed, with one more out.
+    fn after_futile(retries: u32) -> Budget {
+        let budget = Budget::default();
+        (0..retries).for_each(|_| budget.fail(ALLOWANCE, true, traffic(0, 0)));
+        budget.grant(at(0));
+        budget
+    }
+
+    fn ask(budget: &Budget, answers: u64, millis: u64) -> Permission {
+        budget.ask(ALLOWANCE, traffic(answers, millis), Duration::ZERO)
+    }
+
+    #[test]
+    fn side_by_side_ten_retries_may_be_out_or_have_failed_and_then_a_trickle_goes() {
+        alone(|| {
+            assert_eq!(ask(&after_futile(8), 0, 0), Granted);
+            assert_eq!([99, 100].map(|millis| ask(&after_futile(9), 0, millis)), [Denied, Granted]);
+        });
+    }
+
+    #[test]
+    fn a_retry_is_soon_to_go_while_anything_is_answered() {
+        alone(|| {
+            let budget = after_futile(9);
+            assert_eq!(ask(&budget, 1, 0), Welcome);
+            (0..3).for_each(|_| budget.grant(at(0)));
+            assert_eq!(ask(&budget, 1, 0), Soon);
+
+            budget.take_back(true);
+            budget.grant(at(0));
+            assert_eq!(ask(&budget, 0, 0), Soon);
+            budget.take_back(false);
+            assert_eq!(ask(&budget, 0, 0), Denied);
+        });
+    }
+
+    #[test]
+    fn a_likely_answer_welcomes_only_a_retry_that_the_balance_and_the_savings_can_pay_for() {
+        alone(|| {
+            let after_four_answered = |futile| {
+                let budget = after_futile(futile);
+                for _ in 0..4 {
+                    budget.take_back(true);
+                    budget.grant(at(0));
+                }
+                ask(&budget, 0, 0)
+            };
+            assert_eq!([100, 101].map(after_four_answered), [Welcome, Soon]);
+        });
+    }
+
+    #[test]
+    fn a_retry_is_welcome_if_all_was_well_at_some_time_while_it_was_held_back() {
+        alone(|| {
+            let budget = after_futile(1);
+            (0..9).for_each(|_| budget.fail(ALLOWANCE, true, traffic(100, 0)));
+            assert_eq!([50, 51].map(|waited| budget.ask(ALLOWANCE, traffic(100, 50), ms(waited))), [Denied, Welcome]);
+        });
+    }
+
+    #[test]
+    fn first_failures_save_what_a_full_balance_has_no_room_for_and_savings_halve_in_a_minute() {
+        alone(|| {
+            let budget = Budget::default();
+            [false, false, true, false].into_iter().for_each(|futile| budget.fail(ALLOWANCE, futile, traffic(0, 0)));
+            assert_near(budget.read().savings, 0.4 * ONE as f64);
+            budget.fail(ALLOWANCE, true, traffic(0, 60_000));
+            assert_near(budget.read().savings, 0.2 * ONE as f64);
+        });
+    }
+
+    #[test]
+    fn calls_before_a_change_of_the_allowance_pay_in_at_the_old_one() {
+        alone(|| {
+            let budget = after_futile(50);
+            budget.pay_in(ALLOWANCE, 10);
+            assert_eq!(budget.balance(Allowance::new(1.0, 3), Traffic { calls: 11, ..traffic(0, 0) }), 53.0);
+        });
+    }
+}

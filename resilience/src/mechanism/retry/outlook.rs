@@ -65,3 +65,41 @@ impl Outlook {
         answers.saturating_sub(self.answers)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::at;
+
+    fn after_failures(count: usize) -> Outlook {
+        (0..count).fold(None, |before, _| Some(Outlook::after_failure(before, 0, at(0)))).unwrap()
+    }
+
+    #[test]
+    fn two_answers_make_up_for_one_failure() {
+        assert_eq!(
+            [0, 1, 2, 1_000].map(|answers| after_failures(1).is_beyond_doubt(answers)),
+            [false, false, true, true]
+        );
+    }
+
+    #[test]
+    fn an_outage_is_over_at_its_first_answer_and_other_trouble_after_eight() {
+        assert_eq!([0, 1, 4].map(|answers| after_failures(8).wave_if_over(answers)), [0, 4, 6]);
+        assert_eq!([7, 8, 20].map(|answers| after_failures(7).wave_if_over(answers)), [0, 8, 14]);
+    }
+
+    #[test]
+    fn the_wave_doubles_with_every_two_answers_of_lead() {
+        let wave = |answers, retries| after_failures(8).wave_if_likely(answers, retries);
+        assert_eq!([wave(7, 0), wave(8, 0), wave(10, 0), wave(1_000, 0)], [0, 64, 128, 4 << 16]);
+        assert_eq!([wave(0, 3), wave(0, 4), wave(0, 1_000)], [0, 16, 4 << 16]);
+        assert_eq!(after_failures(7).wave_if_likely(0, 0), 4 << 10);
+    }
+
+    #[test]
+    fn trouble_begins_anew_after_eight_answers() {
+        let began = |answers| Outlook::after_failure(Some(after_failures(1)), answers, at(5)).trouble_began;
+        assert_eq!([began(7), began(8)], [at(0), at(5)]);
+    }
+}

@@ -130,3 +130,123 @@ impl Pace {
         now + LAPSE + if self.is_key { KEY_PERIOD + REST_AFTER } else { LISTEN }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::mechanism::circuit::Totals;
+    use crate::mechanism::fixtures::{at, defaults};
+    use crate::options::{CircuitSettings, Group};
+
+    fn quiet() -> Report {
+        Report {
+            settings: Arc::new(CircuitSettings::read(&defaults(Group::Circuit))),
+            min_calls: 10,
+            window: Totals::default(),
+            successes: 0,
+            streak: 0,
+            repeats: 0,
+            base_break: Duration::ZERO,
+            outage_age: None,
+            refused: 0,
+            failed_probes: 0,
+            own_open: false,
+            wants_probe: false,
+            probing: false,
+            has_waiters: false,
+            probes_passed: None,
+            is_open: false,
+            epoch: 0,
+        }
+    }
+
+    fn window(calls: u64, failures: u64, slow: u64) -> Report {
+        Report { window: Totals { calls, failures, slow }, ..quiet() }
+    }
+
+    /// The times of the reports and of the peeks, where no answer has news.
+    fn rounds(pace: &mut Pace, until: u64, report: impl Fn(u64) -> Report) -> (Vec<u64>, Vec<u64>) {
+        let (mut reports, mut peeks) = (Vec::new(), Vec::new());
+        for millis in (0..=until).step_by(200) {
+            match pace.due(&report(millis), at(millis), false) {
+                Some(Due::Report) => reports.push((millis, pace.reported(at(millis), false, false)).0),
+                Some(Due::Peek) => peeks.push((millis, pace.peeked(at(millis), false)).0),
+                None => {}
+            }
+        }
+        (reports, peeks)
+    }
+
+    fn name() -> Pace {
+        Pace::new(false, at(0))
+    }
+
+    fn key() -> Pace {
+        Pace::new(true, at(0))
+    }
+
+    fn every(step: usize, times: std::ops::RangeInclusive<u64>) -> Vec<u64> {
+        times.step_by(step).collect()
+    }
+
+    #[test]
+    fn an_idle_name_peeks_each_second_and_reports_more_often_while_it_has_a_vote() {
+        assert_eq!(rounds(&mut name(), 15_000, |_| quiet()), (vec![0, 15_000], every(1_000, 1_000..=14_000)));
+        assert_eq!(rounds(&mut name(), 4_000, |_| window(1, 0, 0)), (vec![0, 2_000, 4_000], vec![1_000, 3_000]));
+    }
+
+    #[test]
+    fn a_name_reports_in_every_round_for_a_while_after_a_call_and_for_longer_if_it_is_open() {
+        let busy_until = |last| [every(200, 0..=last), vec![last + 2_000]].concat();
+        assert_eq!(rounds(&mut name(), 6_000, |_| Report { streak: 1, ..quiet() }).0, busy_until(3_400));
+        assert_eq!(rounds(&mut name(), 12_000, |_| Report { is_open: true, epoch: 1, ..quiet() }).0, busy_until(9_800));
+    }
+
+    #[test]
+    fn a_key_that_is_well_reports_only_its_calls_and_rests_after_six_seconds_without_any() {
+        for (until, is_at_rest) in [(8_800, false), (9_000, true)] {
+            let mut key = key();
+            let exchanges = rounds(&mut key, until, |millis| Report { successes: 1 + millis.min(3_000), ..quiet() });
+            assert_eq!((exchanges, key.is_at_rest()), ((vec![0, 2_000, 4_000], vec![]), is_at_rest));
+        }
+    }
+
+    #[test]
+    fn a_key_in_trouble_reports_in_every_round_and_then_each_second_while_it_is_open_or_for_six() {
+        let until = |last| [every(200, 0..=800), every(1_000, 1_800..=last)].concat();
+        assert_eq!(rounds(&mut key(), 9_000, |_| window(1, 1, 0)).0, until(5_800));
+        let waited_for = |_| Report { is_open: true, epoch: 1, has_waiters: true, ..quiet() };
+        assert_eq!(rounds(&mut key(), 9_000, waited_for).0, until(8_800));
+    }
+
+    #[test]
+    fn only_a_count_that_rises_shows_a_call() {
+        for report in [window(1, 1, 0), window(1, 0, 1), Report { refused: 1, ..quiet() }] {
+            let mut key = key();
+            assert!(key.shows_calls(&report));
+            key.observe(&report, at(0));
+            assert!(!key.shows_calls(&report) && !key.shows_calls(&quiet()));
+        }
+        assert!(key().shows_calls(&Report { wants_probe: true, ..quiet() }));
+    }
+
+    #[test]
+    fn news_asks_for_a_report_and_keeps_only_a_name_busy() {
+        for (mut pace, lapse, reports) in [(name(), 2_900, every(200, 0..=3_400)), (key(), 10_000, vec![0])] {
+            assert_eq!(pace.reported(at(0), true, false), at(lapse));
+            assert_eq!(rounds(&mut pace, 5_000, |_| quiet()).0, reports);
+        }
+    }
+
+    #[test]
+    fn a_key_that_holds_the_lease_does_not_rest_while_its_probe_is_out() {
+        let reports = |holds_lease, probing| {
+            let mut key = key();
+            key.reported(at(7_000), false, holds_lease);
+            key.due(&Report { probing, ..quiet() }, at(7_200), true).is_some()
+        };
+        assert_eq!([reports(true, true), reports(true, false), reports(false, true)], [true, false, false]);
+    }
+}

@@ -135,3 +135,36 @@ pub(super) async fn send(
 pub(super) async fn in_time<R>(limit: Duration, exchange: impl Future<Output = RedisResult<R>>) -> RedisResult<R> {
     tokio::time::timeout(limit, exchange).await.map_err(std::io::Error::from)?
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Request {
+        pub fn number(&self, name: &str) -> f64 {
+            let numbers = self.values[self.values.len() - self.names.len()..].iter();
+            let (_, text) = self.names.iter().zip(numbers).find(|(known, _)| **known == name).unwrap();
+            str::from_utf8(text).unwrap().parse().unwrap()
+        }
+    }
+
+    static SCRIPT: std::sync::LazyLock<Script> = std::sync::LazyLock::new(|| Script::new(""));
+
+    #[test]
+    fn keys_are_spread_over_sixteen_tags_and_only_those_of_one_tag_share_a_batch() {
+        let request =
+            |key: Option<u8>| Line::new("app", "quota", "api", key.map(|byte| Digest([byte; 20])), 1).question(&SCRIPT);
+        assert_eq!(request(None).place.hash, "app:v1:quota:api");
+        assert_eq!(request(Some(0x23)).place.hash, format!("app:v1:key-quota:{{3}}:api:{}", "23".repeat(20)));
+        let [name, one, alike, other] = [None, Some(0x23), Some(0x33), Some(0x24)].map(|key| request(key).batch());
+        assert!(name.is_none() && one == alike && one != other);
+    }
+
+    #[test]
+    fn serials_rise_with_each_report_and_begin_at_the_clocks_milliseconds() {
+        let (millis, mut line) = (clock::now().as_nanos() / 1_000_000, Line::new("app", "quota", "api", None, 1));
+        let serials = [(); 3].map(|()| line.report(&SCRIPT, "").number("serial") as u64);
+        assert!((millis..millis + 60_000).contains(&serials[0]) && serials.is_sorted_by(|a, b| a < b));
+        assert_eq!(line.serial(), serials[2]);
+    }
+}

@@ -1,5 +1,8 @@
 //! Keeps one rate limit's stock topped up. The decisions are in `quota.lua`.
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::LazyLock;
 use std::time::Duration;
 

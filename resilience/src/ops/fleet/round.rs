@@ -95,3 +95,23 @@ pub(super) fn describe(error: &RedisError) -> String {
         (_, None) => error.category().to_owned(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn answer(code: &str) -> RedisError {
+        redis::make_extension_error(code.into(), Some("the password is hunter2".into()))
+    }
+
+    #[test]
+    fn a_round_keeps_the_first_of_the_errors_that_reach_furthest() {
+        let mut round = Round::default();
+        let kept = ["OOM", "BUSY", "WRONGTYPE", "NOAUTH", "READONLY"].map(|code| {
+            round.note(Err(answer(code)));
+            (describe(round.error.as_ref().unwrap()).replace("the server answered ", ""), round.answered)
+        });
+        let expected = [("OOM", false), ("OOM", false), ("OOM", true), ("NOAUTH", true), ("READONLY", true)];
+        assert_eq!(kept, expected.map(|(code, answered)| (code.to_owned(), answered)));
+    }
+}

@@ -86,3 +86,22 @@ impl WaiterId {
         Rank((self.0.get() >> AGE_BITS) as u8)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_is_moved_passes_all_ordinary_ones_and_keeps_its_priority_and_its_patience() {
+        let standings =
+            Priority::ALL.map(|priority| [None, Some(Duration::MAX)].map(|patience| Standing { priority, patience }));
+        for standing in standings.as_flattened() {
+            let ranks = [standing.rank().ahead(), standing.rank(), standing.rank().behind()];
+            assert_eq!(ranks.map(Rank::is_ahead), [true, false, false]);
+            assert!(standings.as_flattened().iter().all(|other| ranks[0] < other.rank() && other.rank() < ranks[2]));
+            for rank in ranks {
+                assert_eq!((rank.priority(), rank.is_patient()), (standing.priority, standing.patience.is_some()));
+            }
+        }
+    }
+}

@@ -15,8 +15,12 @@
 //! the latency does.
 
 mod baseline;
+#[cfg(test)]
+mod recorded;
 mod round;
 mod surge;
+#[cfg(test)]
+mod tests;
 
 use baseline::Baseline;
 use round::Round;
