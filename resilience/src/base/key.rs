@@ -107,3 +107,17 @@ fn shorten<'a>(key: &'a str, buffer: &'a mut [u8]) -> &'a str {
     let unused = free.len();
     str::from_utf8(&buffer[..buffer.len() - unused]).unwrap_or(start)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_kept_whole_up_to_64_bytes_and_a_longer_one_brings_its_digest_to_a_fleet() {
+        for (length, is_whole) in [(1, true), (64, true), (65, false), (900, false)] {
+            let (text, mut buffer) = ("k".repeat(length), None);
+            let key = HashedKey::new(&text, &mut buffer);
+            assert_eq!((key.text == text, key.digest().is_some()), (is_whole, !is_whole && cfg!(feature = "redis")));
+        }
+    }
+}

@@ -48,3 +48,19 @@ impl Drop for Name {
 fn leave_with_thread(name: Arc<str>) {
     let _ = LAST.try_with(|last| last.set(Some(name)));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_keeps_one_reference_which_only_the_same_name_takes() {
+        let (orders, stock) = (Arc::from("orders"), Arc::from("stock"));
+        drop([Name::new(&orders), Name::new(&orders)]);
+        assert_eq!(Arc::strong_count(&orders), 2);
+        let again = Name::new(&orders);
+        assert_eq!((format!("{again:?}"), Arc::strong_count(&orders)), ("\"orders\"".into(), 2));
+        drop(again);
+        assert_eq!((&*Name::new(&stock), Arc::strong_count(&orders)), ("stock", 1));
+    }
+}

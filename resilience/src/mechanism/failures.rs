@@ -145,3 +145,25 @@ impl PolicyFailures {
         summary.finish(switches)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{at, ms};
+
+    #[test]
+    fn a_failure_without_text_keeps_the_last_one_only_while_that_is_recent() {
+        let mut log = FailureLog::default();
+        let texts =
+            [(0, Some("refused")), (10_000, None), (21_000, None), (21_000, Some("reset"))].map(|(millis, text)| {
+                log.add(
+                    Failure { kind: FailureKind::TIMEOUT, at: at(millis), text: text.map(Arc::from), key: None },
+                    ms(10_000),
+                );
+                (log.entries.len(), log.text.as_deref().unwrap_or_default().to_owned())
+            });
+        assert_eq!(texts, [(1, "refused".into()), (2, "refused".into()), (1, String::new()), (2, "reset".into())]);
+        log.clear();
+        assert_eq!((log.entries.len(), log.text), (0, None));
+    }
+}

@@ -243,3 +243,17 @@ mod system {
         Time::of(std::time::Instant::now().into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_keeps_pace_with_the_systems_clock_across_a_second_and_is_never_after_soon() {
+        let (outer, start) = (std::time::Instant::now(), now());
+        std::thread::sleep(Duration::from_millis(1_001));
+        let (elapsed, outer) = (now().since(start), outer.elapsed());
+        assert!((Duration::from_millis(1_001)..=outer).contains(&elapsed) && start.as_nanos() >= Time::BASE);
+        assert!(now() <= soon());
+    }
+}

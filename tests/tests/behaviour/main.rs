@@ -22,6 +22,7 @@ mod nesting;
 mod on_retry;
 mod options;
 mod patience;
+mod printing;
 mod priorities;
 mod rate_limit;
 mod rejections;

@@ -183,3 +183,57 @@ impl<B> Drop for Reading<B> {
         lock(&self.tape).wake_readers();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Yields these frames, last first.
+    struct Frames(Vec<Frame<Bytes>>);
+
+    impl Body for Frames {
+        type Data = Bytes;
+        type Error = BoxError;
+
+        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+            Poll::Ready(self.0.pop().map(Ok))
+        }
+    }
+
+    fn replay(length: Length) -> Replay<Frames> {
+        let frames = vec![Frame::trailers(HeaderMap::new()), Frame::data("cd".into()), Frame::data("ab".into())];
+        Replay::new(Frames(frames), length)
+    }
+
+    fn next(reading: &mut Reading<Frames>) -> String {
+        match Pin::new(reading).poll_frame(&mut Context::from_waker(Waker::noop())) {
+            Poll::Pending => "pending".into(),
+            Poll::Ready(None) => "end".into(),
+            Poll::Ready(Some(frame)) => {
+                frame.unwrap().data_ref().map_or("trailers".into(), |data| data.escape_ascii().to_string())
+            }
+        }
+    }
+
+    #[test]
+    fn each_reading_has_all_the_data_and_the_trailers_once() {
+        let replay = replay(Length::Exactly(4));
+        let mut first = replay.read();
+        assert_eq!((next(&mut first), first.size_hint().exact()), ("ab".into(), Some(2)));
+        assert_eq!([(); 3].map(|()| next(&mut first)), ["cd", "trailers", "end"]);
+        let mut second = replay.read();
+        assert_eq!([(); 3].map(|()| next(&mut second)), ["abcd", "trailers", "end"]);
+        assert!(!replay.is_too_long());
+    }
+
+    #[test]
+    fn what_does_not_fit_is_held_back_for_a_reserved_reading_until_that_can_no_longer_come() {
+        let replay = replay(Length::Limit(3));
+        let mut reading = replay.read();
+        assert!(replay.reserve() && replay.reserve());
+        assert_eq!([(); 2].map(|()| next(&mut reading)), ["ab", "pending"]);
+        assert!(replay.is_too_long());
+        drop(replay);
+        assert_eq!([(); 3].map(|()| next(&mut reading)), ["cd", "trailers", "end"]);
+    }
+}

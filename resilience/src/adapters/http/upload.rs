@@ -120,3 +120,82 @@ impl Error for UploadFailed {
         Some(&*self.0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+    use std::time::Duration;
+
+    use bytes::Bytes;
+
+    use super::*;
+
+    type Step = Poll<Option<Result<Frame<Bytes>, &'static str>>>;
+
+    /// Takes these steps, last first.
+    struct Scripted(Vec<Step>);
+
+    impl Body for Scripted {
+        type Data = Bytes;
+        type Error = &'static str;
+
+        fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Step {
+            self.0.pop().unwrap()
+        }
+
+        fn is_end_stream(&self) -> bool {
+            self.0.is_empty()
+        }
+
+        fn size_hint(&self) -> SizeHint {
+            SizeHint::with_exact(self.0.len() as u64)
+        }
+    }
+
+    fn poll(body: &mut Watched<Scripted>) -> Option<BoxError> {
+        match Pin::new(body).poll_frame(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(frame) => frame?.err(),
+            Poll::Pending => None,
+        }
+    }
+
+    /// Here locks are loom's, which work only inside a model.
+    fn on_paused_time(test: impl AsyncFn() + Copy + Send + Sync + 'static) {
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+        let thread = || loom::thread::Builder::new().stack_size(1 << 18);
+        loom::model(move || thread().spawn(move || runtime().block_on(test())).unwrap().join().unwrap());
+    }
+
+    #[test]
+    fn a_caller_is_late_while_it_is_waited_for_and_for_as_long_again() {
+        on_paused_time(async || {
+            let (upload, mut body) =
+                Upload::watch(Scripted(vec![Poll::Ready(None), Poll::Pending]), UploadFailed::because);
+            assert_eq!((upload.is_late(), body.size_hint().exact()), (false, Some(2)));
+            poll(&mut body);
+            assert!(upload.is_late());
+            let verdicts = [Verdict::transient(), Verdict::permanent()].map(|verdict| upload.judge_break(verdict));
+            assert_eq!(verdicts, [Verdict::conflict(), Verdict::permanent()]);
+
+            tokio::time::advance(Duration::from_millis(10)).await;
+            poll(&mut body);
+            assert_eq!((upload.judge_break(Verdict::transient()), body.is_end_stream()), (Verdict::transient(), true));
+            for (millis, is_late) in [(9, true), (1, false), (1, false)] {
+                tokio::time::advance(Duration::from_millis(millis)).await;
+                assert_eq!(upload.is_late(), is_late);
+            }
+        });
+    }
+
+    #[test]
+    fn a_body_that_fails_is_the_callers_fault_and_says_why() {
+        on_paused_time(async || {
+            let (upload, mut body) =
+                Upload::watch(Scripted(vec![Poll::Ready(Some(Err("reset")))]), UploadFailed::because);
+            let error = poll(&mut body).unwrap();
+            assert_eq!(format!("{error}: {}", error.source().unwrap()), "the request's body could not be read: reset");
+            assert_eq!((upload.is_late(), upload.judge_break(Verdict::transient())), (true, Verdict::uncounted()));
+        });
+    }
+}

@@ -41,3 +41,23 @@ fn on_replica(url: &Url, replica: &Url) -> Url {
     let _ = (sent.set_username(""), sent.set_password(None));
     sent
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::adapters::reqwest::requests::origin;
+
+    #[test]
+    fn a_url_keeps_its_own_path_and_query_on_a_replica_and_loses_the_replicas_credentials() {
+        let [url, replica] =
+            ["http://stock/items/7?a=b", "https://user:secret@10.0.0.1:8443/v1/?x=y"].map(|url| url.parse().unwrap());
+        assert_eq!(on_replica(&url, &replica).as_str(), "https://10.0.0.1:8443/v1/items/7?a=b");
+    }
+
+    #[test]
+    fn an_origin_has_no_credentials() {
+        for url in ["https://user@shop.test/a", "https://:secret@shop.test/a", "https://shop.test:443/a?b#c"] {
+            assert_eq!(origin(&url.parse().unwrap()), "https://shop.test");
+        }
+    }
+}

@@ -87,3 +87,15 @@ impl Ticket {
         self.0.get() & TIMED != 0
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ticket_keeps_its_epoch_and_its_probe_apart() {
+        let (ticket, probe) = (Ticket::new(7 << 32 | CLEAR | NOTICES_STALLS), ProbeId::new(0xff_ffff).unwrap());
+        assert_eq!((ticket.epoch(), ticket.is_probe()), (7, false));
+        assert_eq!((ticket.for_probe(probe).epoch(), ticket.for_probe(probe).probe()), (7, Some(probe)));
+    }
+}

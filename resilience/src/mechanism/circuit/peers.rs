@@ -243,3 +243,86 @@ impl Machine {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::classify::Health;
+    use crate::mechanism::circuit::Sample;
+    use crate::mechanism::fixtures::{alone, at, defaults, ms};
+    use crate::mechanism::keyed::State;
+    use crate::options::Group;
+    use crate::runtime::sync::Stripe;
+
+    fn shared() -> CircuitBreaker {
+        let settings = CircuitSettings { shared: true, ..CircuitSettings::read(&defaults(Group::Circuit)) };
+        CircuitBreaker::new(&"orders".into(), settings.into(), &Arc::default())
+    }
+
+    fn call(circuit: &CircuitBreaker, health: Health, is_repeat: bool) {
+        let sample = Sample { health, slow: false, is_repeat, timed_out_from: None };
+        circuit.record(circuit.admit(false, clock::now()).unwrap(), sample, Stripe::current(), clock::now);
+    }
+
+    fn fleet_break(ends: Time, permit: Time) -> FleetBreak {
+        FleetBreak { ends, busy_until: ends, failed_probes: 0, refused: 0, permit }
+    }
+
+    fn tell(circuit: &CircuitBreaker, news: News) -> Report {
+        assert!(circuit.follow(&circuit.report().unwrap(), news, Time::MAX));
+        circuit.report().unwrap()
+    }
+
+    #[test]
+    fn in_sync_a_probe_needs_a_permit_and_out_of_touch_only_its_jitter() {
+        let fleet_break = Some(fleet_break(at(100), at(200)));
+        let mut peers = Peers { fleet_break, lapses: Some(at(300)), ..Peers::default() };
+        let probes = [199, 200, 299, 300].map(|millis| (peers.may_probe(at(millis), ms(50)), peers.wants_probe));
+        assert_eq!(probes, [(true, false), (false, true), (false, true), (true, true)]);
+        assert_eq!([349, 350].map(|millis| peers.may_probe(at(millis), ms(250))), [false, true]);
+    }
+
+    #[test]
+    fn a_report_has_the_successes_and_the_streak_and_none_of_a_forced_circuit() {
+        alone(|| {
+            let circuit = shared();
+            (0..2).for_each(|_| call(&circuit, Health::Success, false));
+            [false, false, true, true, true]
+                .into_iter()
+                .for_each(|is_repeat| call(&circuit, Health::Failure, is_repeat));
+            let Report { successes, streak, repeats, window, probing, has_waiters, .. } = circuit.report().unwrap();
+            assert_eq!((successes, streak, repeats, window.calls, probing, has_waiters), (2, 5, 3, 7, false, false));
+
+            let force = Force { state: CircuitState::ForcedClosed, ends: None, reason: None };
+            circuit.steer(Some(force), clock::now(), &mut Deferred::default());
+            call(&circuit, Health::Failure, false);
+            assert_eq!(circuit.report().map(|report| (report.streak, report.window.calls)), Some((0, 0)));
+            assert_eq!([(); 2].map(|()| circuit.take_order().is_some()), [true, false]);
+        });
+    }
+
+    #[test]
+    fn a_probe_is_called_off_only_by_a_break_that_is_still_to_end() {
+        alone(|| {
+            let (circuit, hour) = (shared(), clock::now() + ms(3_600_000));
+            let report = tell(&circuit, News::Open(FleetBreak { refused: 10_000, ..fleet_break(Time::MIN, hour) }));
+            assert_eq!((report.is_open, report.own_open, report.base_break), (true, false, ms(250)));
+            assert_eq!(circuit.status(clock::now()).cause, Cause::Fleet);
+            assert!(circuit.admit(false, clock::now()).unwrap().is_probe());
+            assert!(tell(&circuit, News::Open(fleet_break(Time::MIN, hour))).probing);
+            assert!(!tell(&circuit, News::Open(fleet_break(hour, hour))).probing);
+        });
+    }
+
+    #[test]
+    fn it_is_in_sync_while_it_expects_news_and_neither_while_it_rests() {
+        alone(|| {
+            let (circuit, phase) = (shared(), FleetPhase { epoch: 7, ..FleetPhase::default() });
+            assert_eq!(circuit.in_sync(at(0)), Some(false));
+            circuit.expect_news(Some(at(5)));
+            assert_eq!([4, 5].map(|millis| circuit.in_sync(at(millis))), [Some(true), Some(false)]);
+            circuit.rest(phase);
+            assert!(circuit.in_sync(at(0)).is_none() && circuit.wake() == Some(phase));
+        });
+    }
+}

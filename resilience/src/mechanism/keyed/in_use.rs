@@ -110,3 +110,41 @@ impl<S: State> Keyed<S> {
 }
 
 const HELD_BY_RING_INDEX_AND_FLEET: usize = 3;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::bulkhead::ConcurrencyLimiter;
+    use crate::mechanism::fixtures::{alone, defaults};
+    use crate::options::Group;
+
+    fn keyed() -> Keyed<ConcurrencyLimiter> {
+        Keyed::new("slots".into(), &defaults(Group::Bulkhead), &Arc::default())
+    }
+
+    fn call(keyed: &Keyed<ConcurrencyLimiter>) -> Choice<ConcurrencyLimiter> {
+        keyed.choose(HashedKey::new("tenant", &mut None), false, 10_000)
+    }
+
+    #[test]
+    fn a_key_is_listed_once_until_it_is_released_which_a_call_in_flight_prevents() {
+        alone(|| {
+            for is_pinned in [false, true] {
+                let keyed = keyed();
+                if is_pinned {
+                    call(&keyed);
+                    assert!(matches!(call(&keyed), Choice::Pinned(_)) && keyed.find_to_change("tenant").is_some());
+                }
+                assert!(keyed.take_new_keys().is_empty());
+                keyed.list_keys(true);
+                let listed_by_a_call = || (call(&keyed), keyed.take_new_keys()).1;
+                let (listed, in_flight) = (listed_by_a_call(), call(&keyed));
+                assert!(!keyed.release(&listed[0], || true));
+                drop(in_flight);
+                assert!(!keyed.release(&listed[0], || false) && listed_by_a_call().is_empty());
+                assert!(keyed.release(&listed[0], || true));
+                assert_eq!(listed_by_a_call().len(), 1);
+            }
+        });
+    }
+}

@@ -73,3 +73,28 @@ impl<S> Drop for Guest<S> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::bulkhead::ConcurrencyLimiter;
+    use crate::mechanism::fixtures::{alone, defaults};
+    use crate::options::Group;
+
+    #[test]
+    fn a_key_is_a_guest_until_its_last_call_ends_and_is_remembered_until_the_state_is_idle() {
+        alone(|| {
+            let (settings, _) = ConcurrencyLimiter::settings(&defaults(Group::Bulkhead));
+            let overflow =
+                Arc::new(Overflow::new(ConcurrencyLimiter::new(&"slots".into(), settings.into(), &Arc::default())));
+            let mut calls = vec![overflow.admit(7), overflow.admit(7)];
+            for is_left in [true, false] {
+                calls.pop();
+                assert_eq!(
+                    [overflow.is_used_by(7), overflow.remembers(7), overflow.remembers(8)],
+                    [is_left, is_left, false]
+                );
+            }
+        });
+    }
+}

@@ -241,3 +241,106 @@ impl Link for CircuitLink {
         self.clock.is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::{alone, defaults, ms};
+    use crate::mechanism::keyed::Keyed;
+    use crate::options::{Entry, Group, Input, Origin};
+
+    /// Redis's time in every answer.
+    const NOW: i64 = 1_000_000;
+
+    fn link() -> CircuitLink {
+        let (mut options, shared) =
+            (defaults(Group::Circuit), Entry { word: "circuit", inner: Some("shared"), input: Input::Flag(true) });
+        options.add(shared, &Origin::BuiltIn, &[]).unwrap();
+        let keyed = Arc::new(Keyed::new("orders".into(), &options, &Arc::default()));
+        CircuitLink::new(Subject { keyed, key: None }, None, &Instance { prefix: "app".into(), expected: 2, member: 1 })
+    }
+
+    /// `phase` is the epoch, whether it is open, the end of the break and the failed probes; `order` the stamp, the force
+    /// and its end.
+    fn exchange(link: &mut CircuitLink, permit: i64, phase: [i64; 4], order: [i64; 3], reason: &str) -> Request {
+        let numbers = |numbers: &[i64]| Vec::from_iter(numbers.iter().copied().map(Value::Int));
+        let order = [numbers(&order), vec![Value::BulkString(reason.into())]].concat();
+        let parts = [numbers(&[permit, 0, 0]), numbers(&phase), order].map(Value::Array);
+        let request = link.request(clock::now(), true).unwrap();
+        link.follow(Value::Array([Value::Int(NOW)].into_iter().chain(parts).collect())).unwrap();
+        request
+    }
+
+    fn reports(link: &mut CircuitLink, hurry: bool) -> bool {
+        link.request(clock::now(), hurry).is_some() && link.sent.is_some()
+    }
+
+    #[test]
+    fn a_quiet_circuit_reports_only_in_a_hurry_out_of_touch_with_a_lease_or_with_an_order() {
+        alone(|| {
+            let in_sync = |permit| {
+                let mut link = link();
+                exchange(&mut link, permit, [0; 4], [0; 3], "");
+                link
+            };
+            assert!(
+                !reports(&mut in_sync(0), false) && reports(&mut in_sync(0), true) && reports(&mut in_sync(5), false)
+            );
+
+            let mut alone = in_sync(0);
+            alone.go_alone();
+            assert!(reports(&mut alone, false) && alone.circuit.in_sync(clock::now()) == Some(false));
+            let mut ordered = CircuitLink { order: Order { stamp: 1, ..Order::default() }, ..in_sync(0) };
+            assert!(reports(&mut ordered, false));
+        });
+    }
+
+    #[test]
+    fn a_force_from_here_is_told_by_its_code() {
+        alone(|| {
+            for (state, code) in [(CircuitState::ForcedOpen, 1.0), (CircuitState::ForcedClosed, 2.0)] {
+                let mut link = link();
+                exchange(&mut link, 0, [0; 4], [0; 3], "");
+                link.circuit.steer(
+                    Some(Force { state, ends: None, reason: None }),
+                    clock::now(),
+                    &mut Deferred::default(),
+                );
+                assert_eq!(link.request(clock::now(), false).unwrap().number("force"), code);
+            }
+        });
+    }
+
+    #[test]
+    fn a_force_from_elsewhere_has_its_end_and_its_reason_and_an_older_one_is_ignored() {
+        alone(|| {
+            let mut link = link();
+            let mut force_after = |order, reason| {
+                exchange(&mut link, 0, [0; 4], order, reason);
+                let Force { state, ends, reason } = link.circuit.status(clock::now()).force.unwrap();
+                (state, ends.map(|ends| ends <= clock::now() + ms(3_600_000)), reason.map(|reason| reason.to_string()))
+            };
+            assert_eq!(
+                force_after([5, 1, NOW + 3_600_000], "upgrade"),
+                (CircuitState::ForcedOpen, Some(true), Some("upgrade".into()))
+            );
+            assert_eq!(force_after([5, 2, 0], ""), (CircuitState::ForcedClosed, None, None));
+            assert_eq!(force_after([4, 1, 0], ""), (CircuitState::ForcedClosed, None, None));
+        });
+    }
+
+    #[test]
+    fn a_recovery_is_in_doubt_if_the_fleet_says_so() {
+        alone(|| {
+            for failed_probes in [0, 1] {
+                let mut link = link();
+                exchange(&mut link, 0, [1, 1, NOW + 3_600_000, 0], [0; 3], "");
+                assert_eq!(link.circuit.state(), CircuitState::Open);
+                exchange(&mut link, 0, [2, 0, 0, failed_probes], [0; 3], "");
+                let report = link.request(clock::now(), false).unwrap();
+                let numbers = ["in_outage", "probes_passed", "probe_failed"].map(|name| report.number(name));
+                assert_eq!((link.circuit.state(), numbers), (CircuitState::Closed, [failed_probes as f64, 1.0, 0.0]));
+            }
+        });
+    }
+}

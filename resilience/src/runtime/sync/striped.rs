@@ -174,3 +174,42 @@ impl<T: Default, Single: AsRef<T>> Striped<T, Single> {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_even_stripe_of_a_wide_value_has_an_owner() {
+        let (wide, narrow) = (MaybeStriped::<u8>::wide(), MaybeStriped::<u8>::narrow());
+        assert_eq!([0, 1, 2].map(|stripe| wide.owned(Stripe(stripe)).is_some()), [true, false, true]);
+        assert!(narrow.owned(Stripe(0)).is_none());
+    }
+
+    #[test]
+    fn a_set_has_each_stripe_once_and_all_are_one_to_a_narrow_value() {
+        for (striped, members) in [(MaybeStriped::<u8>::wide(), 2), (MaybeStriped::narrow(), 1)] {
+            let mut set = StripeSet::default();
+            [0, 3, 3, 0].into_iter().for_each(|stripe| striped.add_to(&mut set, Stripe(stripe)));
+            assert_eq!((striped.among(set).count(), striped.is_in(set, Stripe(3))), (members, true));
+            assert_eq!(striped.is_in(set, Stripe(1)), members == 1);
+        }
+    }
+
+    #[test]
+    fn no_two_threads_own_one_stripe_however_many_come_and_go() {
+        for _ in 0..3 {
+            let all_are_alive = std::sync::Barrier::new(3 * *OWNED);
+            let claim = || (Stripe::current().0, all_are_alive.wait()).0;
+            let mut stripes = std::thread::scope(|scope| {
+                let threads = Vec::from_iter((0..3 * *OWNED).map(|_| scope.spawn(claim)));
+                Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()))
+            });
+            stripes.sort_unstable();
+            assert!(stripes.windows(2).all(|pair| pair[0] != pair[1] || pair[0] % 2 == 1));
+            stripes.dedup();
+            assert!(stripes.iter().all(|stripe| *stripe < 2 * *OWNED));
+            assert!(stripes.iter().filter(|stripe| *stripe % 2 == 1).count() > 1);
+        }
+    }
+}

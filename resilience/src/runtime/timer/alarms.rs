@@ -267,4 +267,45 @@ mod tests {
         alarms.bell.wake_by_ref();
         assert!(winding.was_woken());
     }
+
+    #[tokio::test]
+    async fn cancelled_alarms_are_swept_once_they_far_outnumber_the_others() {
+        let at = |seconds| clock::now() + std::time::Duration::from_secs(seconds);
+        let waiting = Vec::from_iter((0..10).map(|_| Alarm::set(at(1_000), Waker::noop())));
+        let lengths = (0..1_000).map(|seconds| {
+            drop(Alarm::set(at(2_000 + seconds), Waker::noop()));
+            waiting[0].alarms.lock().by_time.len()
+        });
+        let lengths = Vec::from_iter(lengths);
+        assert_eq!((lengths.iter().min(), lengths.iter().max()), (Some(&10), Some(&(2 * 10 + RESERVE / 2 - 1))));
+    }
+
+    #[tokio::test]
+    async fn a_thread_keeps_to_one_heap_until_that_is_full_and_an_idle_one_gives_back_its_room() {
+        let hour = clock::now() + std::time::Duration::from_hours(1);
+        let mut set = Vec::from_iter((0..=FULL).map(|_| Alarm::set(hour, Waker::noop())));
+        let heap = set[0].alarms.clone();
+        assert_eq!(set.iter().take_while(|alarm| Arc::ptr_eq(&alarm.alarms, &heap)).count(), FULL);
+        set.clear();
+        assert_eq!(heap.lock().entries.capacity(), RESERVE);
+    }
+
+    #[test]
+    fn an_alarm_for_another_runtime_is_not_in_this_threads_heap() {
+        let [here, there] = [(); 2].map(|()| runtime::Builder::new_current_thread().enable_time().build().unwrap());
+        let (_entered, hour) = (here.enter(), clock::now() + std::time::Duration::from_hours(1));
+        let [own, other] =
+            [&here, &there].map(|runtime| Alarm::set_on(Some(runtime.handle()), hour, Waker::noop()).unwrap());
+        assert!(Arc::ptr_eq(&own.alarms, &Alarms::current()));
+        assert_eq!((own.alarms.runtime, other.alarms.runtime), (Some(here.handle().id()), Some(there.handle().id())));
+    }
+
+    #[test]
+    fn only_a_worker_of_a_multi_thread_runtime_keeps_its_heap_without_asking_for_the_runtime() {
+        let is_of_worker = || async { Alarms::current().of_worker };
+        let single = runtime::Builder::new_current_thread().build().unwrap();
+        let multi = runtime::Builder::new_multi_thread().worker_threads(1).build().unwrap();
+        assert!(!single.block_on(is_of_worker()) && !multi.block_on(is_of_worker()));
+        assert!(multi.block_on(multi.spawn(is_of_worker())).unwrap());
+    }
 }

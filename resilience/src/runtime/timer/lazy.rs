@@ -160,3 +160,48 @@ impl Alarms {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::task::Wake;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
+    fn at(seconds: u64) -> Time {
+        Time::MIN + Duration::from_secs(seconds)
+    }
+
+    #[test]
+    fn each_alarm_rings_at_its_time_and_wakes_the_waker_that_it_was_last_given() {
+        let (alarms, wakes) = (LazyAlarms::default(), [(); 3].map(|()| Arc::<Wakes>::default()));
+        let set = [2, 3, 4].map(|seconds| alarms.set(at(seconds), Waker::noop()));
+        assert!(set.iter().zip(&wakes).all(|(alarm, wakes)| !alarms.has_rung(*alarm, Some(&wakes.clone().into()))));
+        for (seconds, rung) in [(1, [0, 0, 0]), (3, [1, 1, 0]), (9, [1, 1, 1])] {
+            alarms.ring_due(at(seconds));
+            assert_eq!(wakes.each_ref().map(|wakes| wakes.0.load(Ordering::SeqCst)), rung);
+            assert_eq!(set.map(|alarm| usize::from(alarms.has_rung(alarm, None))), rung);
+        }
+    }
+
+    #[test]
+    fn the_room_that_a_burst_took_is_given_back_at_its_end_or_in_the_next_round() {
+        for kept in [0, 3] {
+            let alarms = LazyAlarms::default();
+            let set = Vec::from_iter((0..2 * RESERVE).map(|_| alarms.set(at(9), Waker::noop())));
+            let room = || alarms.stripes.get(Stripe::current()).lock().others.capacity();
+            set[kept..].iter().for_each(|alarm| alarms.cancel(*alarm));
+            alarms.ring_due(at(1));
+            assert!(room() <= RESERVE);
+        }
+    }
+}

@@ -262,3 +262,13 @@ async fn an_id_from_before_a_restart_withdraws_nothing_if_it_comes_with_its_star
     new.ask("DELETE", &path(&old).await, "").await.assert_refused(409, "has restarted");
     new.ask("DELETE", &path(&new).await, "").await.ok();
 }
+
+#[tokio::test]
+async fn an_option_of_a_state_may_come_with_its_own_group_and_no_other() {
+    let service = Service::new(FILE);
+    for (option, is_taken) in [("queue", true), ("bulkhead.queue", true), ("circuit.queue", false), ("bulkhead", false)]
+    {
+        let answer = service.post("/overrides", json!({ "bulkhead": "db", "option": option, "value": 1 })).await;
+        assert_eq!(answer.status == 200, is_taken, "{option}: {}", answer.text);
+    }
+}

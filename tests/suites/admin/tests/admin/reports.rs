@@ -1,4 +1,4 @@
-use resilience::{Policy, Retry};
+use resilience::{Policy, Replicas, Retry};
 use serde_json::json;
 use tests::{Fault, Parked, TRANSIENT, calls, let_tasks_run, ms, secs};
 use tokio::time::sleep;
@@ -128,4 +128,23 @@ async fn circuits_health_and_events_say_what_failed_and_give_text_and_keys_only_
         }
         tests::apply(&service.registry, "policies.orders.circuit.consecutive_failures = 1");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_set_of_replicas_lists_those_that_are_ejected_first() {
+    let service = Service::new("policies.orders = {}");
+    let replicas = Replicas::new_in(&service.registry, "stock", [("a", Ok(())), ("b", Err(TRANSIENT))]);
+    while service.registry.snapshot().replica_sets[0].ejected() == 0 {
+        let _ = service.policy("orders").run(|| async { replicas.pick()?.clone() }).await;
+    }
+    let set = &service.get("/snapshot").await["replica_sets"][0];
+    let listed = |field: &str| json!([set["replicas"][0][field], set["replicas"][1][field]]);
+    assert_eq!(json!([set["size"], set["ejected"], set["failures"]]), json!([2, 1, 4]));
+    assert_eq!([listed("name"), listed("cause")], [json!(["b", "a"]), json!(["failure_ratio", null])]);
+}
+
+#[tokio::test]
+async fn a_circuit_shows_its_mode() {
+    let service = Service::new("policies.orders.circuit.mode = 'observe'");
+    assert_eq!(service.get("/snapshot").await["circuits"][0]["mode"], "observe");
 }
