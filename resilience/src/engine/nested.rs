@@ -270,3 +270,44 @@ impl Call {
         Tag::new(self.plan().policy_state.counters.id())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn vouching_would_help_only_where_there_are_steps_and_no_stops() {
+        let wants =
+            |unsafe_steps, stops, vouches| Nested { unsafe_steps, stops, ..Nested::NONE }.wants_vouching(vouches);
+        assert_eq!(
+            [wants(1, 0, false), wants(1, 0, true), wants(1, 1, false), wants(0, 0, false)],
+            [true, false, false, false]
+        );
+    }
+
+    #[test]
+    fn a_count_that_is_full_cannot_be_taken_back() {
+        let mut nested = Nested::NONE;
+        for change in [1, -1] {
+            (0..300).for_each(|_| nested.count_step(change));
+            (0..300).for_each(|_| nested.count_stop(change));
+        }
+        assert_eq!((nested.unsafe_steps, nested.stops), (u8::MAX, u8::MAX));
+    }
+
+    #[test]
+    fn a_fourth_spent_policy_stands_for_all_until_one_of_them_succeeds() {
+        let mut nested = Nested::NONE;
+        (1..=4).for_each(|policy| nested.mark_spent(policy));
+        assert!(!nested.denies_retries_to(1));
+        nested = nested.for_next_attempt();
+        assert!(nested.denies_retries_to(9));
+        nested.forgive(1);
+        assert_eq!([1, 2, 9].map(|policy| nested.denies_retries_to(policy)), [false, true, false]);
+    }
+
+    #[test]
+    fn no_tag_is_empty_or_stands_for_every_policy() {
+        assert!((0..70_000).all(|id| (1..EVERY_POLICY).contains(&Tag::new(id).0)));
+    }
+}

@@ -391,3 +391,16 @@ async fn a_function_is_refused_until_a_file_defines_its_rate_limit() {
     apply(isolation.registry(), "rate_limits.'annotated.quota'.rate = 1");
     assert_eq!((fetch().await, rejection(fetch().await).retry_after()), (Ok(()), Some(secs(1))));
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_with_no_cost_of_their_own_can_settle_one_too_however_fast_they_come() {
+    let subject = limited(rate(100_000));
+    for _ in 0..20 {
+        let body = async {
+            settle_cost(10);
+            Outcome::Ok(())
+        };
+        subject.once(body).await.unwrap();
+    }
+    assert_eq!(subject.bucket().tokens, 99_800.0);
+}

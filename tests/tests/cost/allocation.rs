@@ -130,3 +130,18 @@ fn an_inline_retry_that_has_failed_leaves_no_memory_behind() {
     fail();
     assert_eq!(measure(fail).bytes_current, 0);
 }
+
+#[test]
+fn a_policy_with_a_circuit_takes_about_4_kb() {
+    let registry = Registry::new();
+    let held = measure(|| {
+        for number in 0..1_000 {
+            let policy =
+                Policy::builder(format!("policy-{number}")).circuit(Circuit::new()).build_in(&registry).unwrap();
+            assert_eq!(call(&policy, Ok(())).now_or_never(), Some(Ok(())));
+        }
+    });
+    // Three of its parts have two pointers for each thread that can own a stripe, and there are at least four such.
+    let threads = (std::thread::available_parallelism().unwrap().get() + 2).next_power_of_two().min(64);
+    assert!(held.bytes_current / 1_000 <= 4_000 + 48 * (threads as i64 - 4), "{held:?}");
+}

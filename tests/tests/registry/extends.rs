@@ -92,3 +92,13 @@ fn a_cycle_an_endless_chain_or_a_missing_parent_is_refused() {
     assert_mentions(Policy::builder("b").extends("a").build_in(&registry).unwrap_err(), &["cycle"]);
     assert_eq!(registry.policy_names(), ["a"]);
 }
+
+#[test]
+fn a_policy_may_have_32_ancestors_and_no_more() {
+    let chain = |ancestors: u32| {
+        let heirs = (1..=ancestors).map(|heir| format!("policies.p{heir}.extends = 'p{}'\n", heir - 1));
+        Config::from_toml(&heirs.chain(["policies.p0.timeout = '1s'".into()]).collect::<String>()).unwrap()
+    };
+    assert!(Registry::new().apply(chain(32)).is_ok());
+    assert!(Registry::new().apply(chain(33)).unwrap_err().to_string().contains("a chain of more than 32 policies"));
+}

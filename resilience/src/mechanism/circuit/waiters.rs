@@ -160,3 +160,29 @@ impl Locked {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mechanism::fixtures::alone;
+    use crate::runtime::sync::Standing;
+
+    #[test]
+    fn a_waiter_that_is_called_has_its_turn_only_if_the_circuit_still_admits_it() {
+        alone(|| {
+            let waiters = Waiters::new();
+            assert!(waiters.is_empty());
+            let ids = [(); 5].map(|()| waiters.join(Standing::default().rank(), Waker::noop()).0);
+            let has_turn = |place: usize| matches!(waiters.collect(ids[place], Waker::noop()), Turn::Come);
+            assert!(!waiters.is_empty() && !has_turn(0));
+
+            waiters.follow(Admits::Calls, &mut Wakers::default());
+            assert_eq!([0, 1].map(has_turn), [true, false]);
+            waiters.end_turn(TurnEnd::Answered);
+            waiters.follow(Admits::Nobody, &mut Wakers::default());
+            assert!(!has_turn(1));
+            waiters.follow(Admits::ProbeFrom(Time::MAX), &mut Wakers::default());
+            assert!(!has_turn(2));
+        });
+    }
+}

@@ -96,3 +96,14 @@ fn time_span(text: &str) -> Option<Duration> {
     seconds.parse::<f64>().ok().filter(|seconds| *seconds < 60.0)?;
     humantime::parse_duration(&format!("{days}d {hours}h {minutes}m {seconds}s")).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_time_span_runs_over_into_the_next() {
+        assert_eq!(time_span("1.23:59:59.5"), Some(Duration::from_hours(48) - Duration::from_millis(500)));
+        assert_eq!(["24:00:00", "00:60:00", "00:00:60"].map(time_span), [None; 3]);
+    }
+}

@@ -263,3 +263,17 @@ impl Waiters {
 pub(crate) fn weight(need: u32) -> u64 {
     need.max(1).into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::sync::Standing;
+
+    #[test]
+    fn its_weight_is_that_of_the_sleepers_and_of_those_that_are_called() {
+        let mut queue = Queue::default();
+        let ids = [5, 0, 3].map(|need| queue.join(Standing::default().rank(), need, Waker::noop()));
+        queue.call(ids[0], Time::MIN, &mut Wakers::default());
+        assert_eq!((queue.weight(), queue.held()), (9, 5));
+    }
+}

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 
 use resilience::{Bulkhead, Hedge, RejectionKind, Retry, spawn_blocking, stop_retries};
-use tests::{Fault, Load, Outcome, Subject, TRANSIENT, attempt, kind, ms, secs};
+use tests::{Fault, Load, Outcome, PERMANENT, Subject, TRANSIENT, attempt, kind, ms, secs};
 use tokio::sync::Semaphore;
 use tokio::time::sleep;
 
@@ -98,14 +98,16 @@ async fn an_unsafe_step_in_a_thread_stops_the_retry_or_the_hedge() {
 
 #[tokio::test]
 async fn a_slow_thread_is_replaced_and_then_cannot_take_an_unsafe_step() {
-    for subject in repeating() {
+    let unsafe_call = || drop(Retry::new().idempotent(false).blocking(|| Outcome::Ok(())).call());
+    let kinds: [fn(); 3] = [stop_retries, unsafe_call, || drop(resilience::spawn(async {}))];
+    for (subject, step) in kinds.into_iter().flat_map(|step| repeating().map(|subject| (subject, step))) {
         let (steps, call_is_over) = (Arc::new(AtomicU32::new(0)), Arc::new(Semaphore::new(0)));
         let (counted, gate) = (steps.clone(), call_is_over.clone());
         let result = on_threads(&subject, move || {
             while attempt() == 1 && !gate.is_closed() {
                 std::thread::sleep(ms(1));
             }
-            stop_retries();
+            step();
             counted.fetch_add(1, SeqCst);
             Ok(())
         });
@@ -121,4 +123,48 @@ async fn a_call_vouches_for_a_step_in_a_thread_that_it_has_awaited() {
     let subject = Subject::build(|policy| policy.retry(Retry::new().max(1).delay(ms(1)).idempotent(true)));
     let step = || Retry::new().idempotent(false).blocking(|| Err(TRANSIENT)).call();
     assert_eq!((on_threads(&subject, step).await, subject.counts().attempts), (Err(TRANSIENT), 2));
+}
+
+#[tokio::test]
+async fn a_thread_whose_attempt_is_not_replaced_may_take_its_step_after_the_call() {
+    let subject = Subject::build(|policy| policy.retry(Retry::new()));
+    let ((go, gate), (keep, kept)) = (mpsc::channel::<()>(), mpsc::channel());
+    let body = async move {
+        keep.send(spawn_blocking(move || (gate.recv(), stop_retries()))).unwrap();
+        Err(PERMANENT)
+    };
+    assert_eq!(subject.once(body).await, Err(PERMANENT));
+    drop(go);
+    assert!(kept.recv().unwrap().await.is_ok());
+}
+
+#[tokio::test]
+async fn a_step_in_a_thread_that_nobody_awaits_is_not_forgotten_among_many_others() {
+    let subject = Subject::build(|policy| policy.retry(Retry::new()));
+    let body = async {
+        let (returned, has_returned) = tokio::sync::oneshot::channel();
+        drop(spawn_blocking(|| (stop_retries(), returned.send(()))));
+        has_returned.await.unwrap();
+        for _ in 0..20 {
+            spawn_blocking(|| ()).await.unwrap();
+        }
+        Err(TRANSIENT)
+    };
+    assert_eq!((subject.once(body).await, subject.counts().attempts), (Err(TRANSIENT), 1));
+}
+
+#[tokio::test]
+async fn a_thread_that_runs_on_keeps_the_slot_however_many_others_have_come_and_gone() {
+    let subject = Subject::build(|policy| policy.bulkhead(Bulkhead::new()));
+    let (go, gate) = mpsc::channel::<()>();
+    let body = async {
+        drop(spawn_blocking(move || gate.recv()));
+        for _ in 0..20 {
+            spawn_blocking(|| ()).await.unwrap();
+        }
+        Ok(())
+    };
+    assert_eq!((subject.once(body).await, subject.load().0), (Ok(()), 1));
+    drop(go);
+    until_idle(&subject).await;
 }

@@ -68,3 +68,12 @@ async fn outside_a_call_it_is_a_plain_task() {
     task.abort();
     assert!(task.await.unwrap_err().is_cancelled());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_step_in_a_task_reaches_outwards_only_as_far_as_a_call_that_vouches_for_it() {
+    for (between, requests) in [(Retry::new(), 1), (Retry::new().idempotent(true), 4)] {
+        let subject = Subject::build(|policy| policy.retry(Retry::new()));
+        let body = move |charge: Service| then_fail(async move { between.run(|| in_task(charge.clone())).await });
+        assert_eq!(Service::charge(&subject, [(1, Ok(()))]).requests(&subject, body).await, requests);
+    }
+}

@@ -4,7 +4,8 @@ use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 
 use futures_util::{FutureExt, StreamExt, stream};
-use resilience::{Hedge, Replicas, Retry, resilient};
+use resilience::report::ReplicaSnapshot;
+use resilience::{Hedge, Policy, Registry, Replicas, Retry, resilient};
 use tests::{Fault, HOUR, Outcome, PERMANENT, TRANSIENT, ms, secs};
 use tokio::time::{sleep, timeout};
 
@@ -160,4 +161,19 @@ async fn an_inline_retry_that_is_dropped_no_longer_loads_its_replica() {
     assert_eq!(service.counts("a"), [1, 0, 1]);
     drop(call);
     assert_eq!(service.counts("a"), [1, 0, 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_sets_of_one_name_show_as_one_with_their_counts_added() {
+    let registry = Registry::new();
+    let policy = Policy::builder("get").build_in(&registry).unwrap();
+    let sets = [(); 2].map(|()| Replicas::new_in(&registry, "stock", [("a", Ok(())), ("b", Err(TRANSIENT))]));
+    for set in sets.iter().cycle().take(400) {
+        let _ = policy.run(|| async { set.pick()?.clone() }).await;
+    }
+    let counts = |replica: &ReplicaSnapshot| (replica.attempts, replica.failures, replica.ejections);
+    assert_eq!(
+        Vec::from_iter(registry.snapshot().replica_sets[0].replicas.iter().map(counts)),
+        [(392, 0, 0), (8, 8, 2)]
+    );
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use futures_util::{StreamExt, poll};
 use resilience::RejectionKind::DeadlineExceeded;
-use resilience::{Bulkhead, Circuit, CircuitState, Counts, Event, Hedge};
+use resilience::{Bulkhead, Circuit, CircuitState, Counts, Event, Hedge, Streaming};
 use tests::{FATAL, HANG, HOUR, Script, Subject, kind, ms, secs, timed};
 use tokio::time::sleep;
 
@@ -101,4 +101,17 @@ async fn a_hedge_that_became_the_stream_is_cut_at_the_deadline_of_its_call() {
     sleep(ms(600)).await;
     assert_eq!((held(&subject), subject.counts().calls), ((0, 0, 0), 1));
     assert_eq!(kind(items.next().await.unwrap()), DeadlineExceeded);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_counts_against_the_circuit_unless_the_reader_took_most_of_the_time() {
+    for (reads_for, idle, failures) in [(350, HOUR, 1), (351, HOUR, 0), (500, ms(100), 1)] {
+        let subject = guarded(|p| p.deadline(ms(700)).stream(Streaming::new().idle(idle)));
+        let script = Script::new([(0, Ok(())), (HANG, Ok(()))]);
+        let mut items = pin!(subject.policy().stream(|| open(&script, 9)));
+        assert_eq!(items.next().await, Some(Ok(0)));
+        sleep(ms(reads_for)).await;
+        assert!(items.next().await.unwrap().is_err());
+        assert_eq!(held(&subject), (failures, failures, 0), "{reads_for}");
+    }
 }
