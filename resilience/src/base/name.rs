@@ -1,6 +1,6 @@
 //! The name in a rejection.
 //!
-//! An outage refuses calls by the million, and counting the references to one name would be a quarter of what each costs.
+//! An outage refuses calls by the million, and counting the references to one name would be much of what each costs.
 //! So a name that is dropped is left with its thread, for the next rejection to take.
 
 use std::cell::Cell;
